@@ -1,0 +1,1 @@
+"""The broker: decides who makes what, and tells readers where it is."""

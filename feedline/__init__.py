@@ -1,0 +1,1 @@
+"""Feedline feeds training jobs."""

@@ -1,0 +1,1 @@
+"""Pipelines, and the processes that run them."""

@@ -1,0 +1,1 @@
+"""What producers, the broker and loaders share: messages, chunks, order and transport."""
