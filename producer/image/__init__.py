@@ -1,0 +1,1 @@
+"""Steps for `map` that decode, resize and augment pictures."""
