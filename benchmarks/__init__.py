@@ -1,0 +1,1 @@
+"""Times Feedline beside its peers: `python -m benchmarks --help`."""
