@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.plan import Settings
-from benchmarks.timing import rate
+from benchmarks.timing import rate, read_for
 
 # Ray reads these as it is imported. The second keeps its node on 127.0.0.1, on Linux too.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -17,6 +17,7 @@ import ray
 
 BLOCKS = 2000
 BLOCK_ROWS = {"large": 512, "small": 16_384, "tiny": 65_536}  # Large blocks spread Ray's cost for each task.
+RAMP_S = {"large": 7, "small": 3, "tiny": 1}  # Ray starts slowly: on large rows, at a seventh of its pace.
 
 
 class MakeBlock:
@@ -44,5 +45,7 @@ def indexed(settings: Settings, size: str) -> float:
         MakeBlock, fn_constructor_args=(size,), batch_size=rows, compute=ray.data.ActorPoolStrategy(size=data.WORKERS)
     )
     with closing(iter(dataset.iter_batches(batch_size=data.BATCH_SIZES[size], prefetch_batches=2))) as batches:
-        # Ray takes a few seconds to reach its pace, and delivers in bursts.
-        return rate(((batch["row"], batch["label"]) for batch in batches), settings.longer(2))
+        pairs = ((batch["row"], batch["label"]) for batch in batches)
+        next(pairs)
+        read_for(pairs, RAMP_S[size])
+        return rate(pairs, settings.longer(2))  # Whole blocks arrive at once, so a steady figure takes longer.

@@ -2,13 +2,17 @@
 
 import itertools
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator
-
-from tensorpack.dataflow import BatchData, DataFlow, RemoteDataZMQ, send_dataflow_zmq
 
 from benchmarks import data
 from benchmarks.plan import Settings
 from benchmarks.timing import free_port, rate
+
+# tensorpack spends seconds importing TensorFlow if it can, and its data flows don't use it.
+sys.modules["tensorflow"] = None
+
+from tensorpack.dataflow import BatchData, DataFlow, RemoteDataZMQ, send_dataflow_zmq  # noqa: E402
 
 QUEUED_BATCHES = 8
 
