@@ -1,6 +1,7 @@
 """The data that every system is timed on."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,12 @@ BATCH_SIZES = {
 Labelled = tuple[np.ndarray, int]
 
 
+@cache
 def random_rows(size: str, count: int) -> np.ndarray:
     shape, dtype = ROWS[size]
-    return np.random.default_rng(0).integers(256, size=(count, *shape), dtype=np.uint8).astype(dtype, copy=False)
+    # Drawn as int64 on purpose. Freeing a block of some megabytes raises glibc's thresholds, as in any real job.
+    # Until then it returns each small batch's pages to the system, which halves tensorpack's rate.
+    return np.random.default_rng(0).integers(256, size=(count, *shape)).astype(dtype)
 
 
 class ReadyRows:
@@ -99,9 +103,9 @@ def gathered_batches(seed: int) -> Iterator[list[np.ndarray]]:
 
 
 def fixed_shard(shard: int) -> Iterator[Labelled]:
-    pool = random_rows("small", 64)
+    pool = random_rows("small", POOL_ROWS)
     for index in range(shard * SHARD_ROWS, (shard + 1) * SHARD_ROWS):
-        yield pool[index % 64], index
+        yield pool[index % POOL_ROWS], index
 
 
 def token_shard(shard: int) -> Iterator[np.ndarray]:
