@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 
 class FeedlineError(Exception):
     """Bad input from a user or a peer, or a promise that can't be kept."""
@@ -46,3 +48,11 @@ class ShapeError(FeedlineError, ValueError):
 
 class ProtocolError(FeedlineError):
     """Bytes that aren't a valid message or chunk."""
+
+
+def whole_number(what: str, value: object, least: int = 1, most: int = 2**60) -> int:
+    """An argument as an int, or a UsageError."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most >= 2**60 else f"from {least} to {most}"
+        raise UsageError(f"{what} must be a whole number {bounds}, not {repr(value)[:80]}")
+    return int(value)

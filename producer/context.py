@@ -1,0 +1,153 @@
+"""`fl.context()`, and the seeding of every generator that user code may draw from."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ODD = 0x9E3779B1  # Multiplying by it gives each position of an epoch its own 32-bit seed.
+
+
+def derive(*parts: object) -> int:
+    """A 64-bit seed from numbers and labels."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+class Context:
+    """What user code may know of the sample being made."""
+
+    def __init__(self, epoch: int = 0, params: str = "{}", seed: int | None = None) -> None:
+        self.epoch = epoch
+        self.params: dict[str, Any] = json.loads(params)
+        self._seed = seed
+        self._position = 0
+        self._rng: np.random.Generator | None = None
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """A generator whose draws repeat with the pipeline's seed and the epoch."""
+        if self._rng is None:
+            seed = None if self._seed is None else self._seed << 64 | self._position
+            self._rng = np.random.Generator(np.random.PCG64(seed))
+        return self._rng
+
+
+_current = Context()
+
+
+def context() -> Context:
+    """In a pipeline's code: `.rng`, `.epoch` and `.params`. Elsewhere: an unseeded generator, epoch 0 and no params."""
+    return _current
+
+
+class Die(NamedTuple):
+    """One source of random numbers."""
+
+    seed: Callable[[int, int], object]  # From a base and a position.
+    draw: Callable[[], object]  # Differs if anything was drawn since seeding.
+    save: Callable[[], Any]
+    restore: Callable[[Any], object]
+
+
+def _seed_context(base: int, position: int) -> None:
+    _current._seed, _current._position, _current._rng = base, position, None
+
+
+_CONTEXT_DIE = Die(
+    _seed_context,
+    lambda: _current._rng is None,
+    lambda: (_current._seed, _current._position, _current._rng),
+    lambda state: vars(_current).update(zip(("_seed", "_position", "_rng"), state)),
+)
+
+
+def die_for(generator: Any) -> Die | None:
+    """How to seed `generator`, if it is one."""
+    if generator is random or type(generator) is random.Random:
+        seed = generator.seed
+        return Die(lambda base, at: seed(base << 64 | at), generator.random, generator.getstate, generator.setstate)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        seed = generator.seed
+        return Die(
+            lambda base, at: seed((base + at * _ODD) & 0xFFFFFFFF),
+            generator.random,
+            lambda: generator.get_state(legacy=False),
+            generator.set_state,
+        )
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return Die(
+            lambda base, at: setattr(bits, "state", type(bits)(base << 64 | at).state),
+            bits.random_raw,
+            lambda: bits.state,
+            lambda state: setattr(bits, "state", state),
+        )
+    if isinstance(generator, getattr(sys.modules.get("torch"), "Generator", ())):
+        return Die(
+            lambda base, at: generator.manual_seed((base + at * _ODD) & 0xFFFFFFFF),
+            lambda: generator.get_state().numpy().tobytes(),
+            generator.get_state,
+            generator.set_state,
+        )
+    return None
+
+
+class Dice:
+    """The global generators, `context().rng`, and any that the pipeline's own objects keep."""
+
+    def __init__(self, kept: Iterable[Any] = ()) -> None:
+        self.knows_torch = "torch" in sys.modules
+        generators = {"random": random, "numpy": np.random, **{f"kept {n}": one for n, one in enumerate(kept)}}
+        if self.knows_torch:
+            generators["torch"] = sys.modules["torch"].default_generator
+        self.all = {"context": _CONTEXT_DIE, **{name: die for name, one in generators.items() if (die := die_for(one))}}
+
+    def seeder(self, key: int, names: Iterable[str] | None = None) -> Callable[[int], None]:
+        """A function that seeds the named dice, or all, for a position."""
+        seeds = [(self.all[name].seed, derive(key, name)) for name in (self.all if names is None else names)]
+
+        def seed_all(position: int) -> None:
+            for seed, base in seeds:
+                seed(base, position)
+
+        return seed_all
+
+    def watch(self, seed: Callable[[int], None], position: int, names: list[str]) -> Callable[[], set[str]]:
+        """Seed for `position`. The result tells which of the named dice were drawn from since, and spoils them."""
+        seed(position)
+        untouched = {name: self.all[name].draw() for name in names}
+        seed(position)
+        return lambda: {name for name, value in untouched.items() if self.all[name].draw() != value}
+
+    def save(self) -> list[Any]:
+        return [die.save() for die in self.all.values()]
+
+    def restore(self, states: list[Any]) -> None:
+        for die, state in zip(self.all.values(), states):
+            die.restore(state)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Put every generator back as it was."""
+        states = self.save()
+        try:
+            yield
+        finally:
+            self.restore(states)
+
+
+@contextmanager
+def within(inner: Context) -> Iterator[None]:
+    global _current
+    outer, _current = _current, inner
+    try:
+        yield
+    finally:
+        _current = outer

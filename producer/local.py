@@ -1,0 +1,92 @@
+"""Runs a pipeline in this process, through the planner and the maker that the service uses."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+
+from feedline.producer.board import Board
+from feedline.producer.maker import Maker, Request, RowMaker
+from feedline.producer.node import Node
+from feedline.producer.rows import Rows
+from feedline.producer.running import TaskMaker
+from feedline.producer.tasks import Tasks
+from feedline.protocol.buffers import BufferPool
+from feedline.protocol.cut import Cut
+from feedline.protocol.gather import Gather
+from feedline.protocol.limits import BLOCK_BYTES, CHUNK_S, MAX_CHUNK_ROWS
+from feedline.protocol.order import Cursor, Extent, LaneId, Order
+from feedline.protocol.plan import Block, Planner, within_chunk
+from feedline.protocol.table import Table
+
+_ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belong to the whole process.
+
+
+def maker_for(node: Node, board: Board) -> Maker:
+    if isinstance(node, Rows):
+        return RowMaker(node, board)
+    assert isinstance(node, Tasks)
+    return TaskMaker(node, board)
+
+
+def local_blocks(node: Node, planner: Planner) -> Iterator[Block]:
+    """The planner's blocks, filled, epoch after epoch."""
+    maker, pool, order = maker_for(node, Board()), BufferPool(), planner.order
+    chunks: dict[LaneId, list[tuple[Extent, Table]]] = {}
+    chunk_rows = 1
+    while not planner.stopped:
+        block = planner.next_block(planner.steps_in_a_block())
+        if block is None:
+            lane, row = planner.blocked_at()
+            lanes = min(order.phase_of(lane.task)[0].parallel, order.tasks)
+            rows = max(chunk_rows, planner.cut.full) if order.plain else max(min(chunk_rows, 4 * row), order.turn)
+            if planner.row_bytes * planner.cut.full > BLOCK_BYTES / 8 and order.plain:
+                rows -= (row + rows - planner.cursor.row) % planner.cut.full  # So that a step is one chunk.
+            if order.limit is not None:
+                rows = min(rows, order.limit)
+            request = Request(lane, planner.cursor.params, row, rows, 16 * BLOCK_BYTES // lanes, pool.empty)
+            began = time.perf_counter()
+            with _ONE_AT_A_TIME, maker.dice.borrowed():
+                extent, table = maker.make(request)
+            if table.rows:
+                planner.row_bytes = table.nbytes / table.rows
+                by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
+                by_bytes = BLOCK_BYTES / max(1, planner.row_bytes) / min(lanes, 4)
+                chunk_rows = int(min(by_time, by_bytes, 8 * max(rows, chunk_rows), MAX_CHUNK_ROWS))
+            planner.learn(lane, extent, node.name(lane.task, lane.epoch) if isinstance(node, Tasks) else "")
+            chunks.setdefault(lane, []).append((extent, table))
+            continue
+        _fill(block, chunks, pool)
+        if block.last:
+            chunks.clear()
+            maker.forget(None)
+        else:
+            unread = {task: row for task, row, _ in planner.cursor.open} or {0: planner.cursor.row}
+            for lane in [lane for lane in chunks if order.plain or lane.task < planner.cursor.next_task]:
+                chunks[lane] = [chunk for chunk in chunks[lane] if chunk[0].stop > unread.get(lane.task, chunk[0].stop)]
+                if not chunks[lane]:
+                    del chunks[lane]
+        yield block
+
+
+def _fill(block: Block, chunks: dict[LaneId, list[tuple[Extent, Table]]], pool: BufferPool) -> None:
+    gather = Gather(block.bounds[-1], pool.empty)
+    for span in block.spans:
+        for extent, table in chunks[span.lane]:
+            skipped, rows = within_chunk(span.rows, extent)
+            if len(rows) == table.rows == block.bounds[-1] and all(array.flags.writeable for array in table.buffers()):
+                block.table = table if table.nbytes > BLOCK_BYTES / 8 else table.copy()
+                return
+            if len(rows):
+                gather.keep(span.at + skipped, gather.copy(span.at + skipped, table, rows))
+    block.table = gather.finish(block.permutation)
+
+
+def first_epoch(node: Node, order: Order, cut: Cut) -> Iterator[Block]:
+    for block in local_blocks(node, Planner(order, cut, Cursor(), Cursor().params)):
+        yield block
+        if block.error:
+            raise block.error
+        if block.last:
+            return

@@ -1,0 +1,136 @@
+"""Steps that reach back into the graph before them, and their refusals where that has no meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.producer import steps
+from feedline.producer.context import derive
+from feedline.producer.joined import ChainedTasks, MixedRows, MixedTasks, ZippedTasks
+from feedline.producer.node import Node
+from feedline.producer.permutation import permute
+from feedline.producer.reader import Reader
+from feedline.producer.rows import Items, Reordered, Rows, Sampled, Shuffled, Sliced
+from feedline.producer.tasks import Guard, Ranges, Shards, Tasks
+from feedline.protocol.errors import UsageError
+from feedline.protocol.limits import STATEFUL_TASK_ROWS
+
+
+def _has(node: Node, *kinds: type) -> bool:
+    return any(isinstance(part, kinds) for part in node.walk())
+
+
+def _at_sources(node: Tasks, change: Callable[[Any], Tasks]) -> Tasks:
+    """A copy with `change` applied to each Ranges and Shards."""
+    return node.rewritten(lambda part: change(part) if isinstance(part, Ranges | Shards) else part)
+
+
+def in_tasks(node: Rows | Tasks) -> Tasks:
+    return Ranges(inputs=(node,)) if isinstance(node, Rows) else node
+
+
+def in_long_tasks(node: Rows | Tasks, rows: int = STATEFUL_TASK_ROWS) -> Tasks:
+    def lengthen(source: Tasks) -> Tasks:
+        return replace(source, task_rows=max(rows, source.task_rows)) if isinstance(source, Ranges) else source
+
+    return _at_sources(in_tasks(node), lengthen)
+
+
+def for_whole_batches(node: Rows | Tasks, size: int) -> Tasks:
+    """A batch made within a task holds only that task's shards, so each task gets its full number of them."""
+    longer = in_long_tasks(node, -(-STATEFUL_TASK_ROWS // size) * size)
+    return _at_sources(longer, lambda source: replace(source, spread=False) if isinstance(source, Shards) else source)
+
+
+def consecutive(node: Tasks) -> Tasks:
+    """Ready for windows. Indexed rows become one task, so that no window is lost between two."""
+    regrouped = _has(node, steps.Apply, steps.MapColumns, ZippedTasks)
+    interleaved = any(isinstance(p, Shards) and p.interleave > 1 and len(p.shards) > 1 for p in node.walk())
+    if _has(node, steps.BufferShuffle, MixedTasks) or (regrouped and interleaved):
+        raise UsageError(
+            "window needs each shard's samples in order, and a shuffle buffer, mix, zip, apply or map_batches has "
+            "blended the shards. Put window before that step. For the last three, interleave=1 works too."
+        )
+    return _at_sources(node, lambda s: replace(s, task_rows=max(1, s.inputs[0].length)) if isinstance(s, Ranges) else s)
+
+
+def shuffled(node: Rows | Tasks, seed: int, buffer: int | None) -> Rows | Tasks:
+    if isinstance(node, Rows):
+        return Shuffled(seed, inputs=(node,))
+
+    def shuffle(source: Tasks) -> Tasks:
+        if isinstance(source, Shards):
+            return replace(source, seed=seed)
+        return replace(source, inputs=(Shuffled(seed, inputs=source.inputs),))
+
+    # These steps read neighbouring rows, so what comes before them keeps its order.
+    keeps_order = _has(node, Ranges) and _has(node, steps.Window, steps.Apply)
+    if keeps_order and buffer is None:
+        raise UsageError(
+            "shuffle can't reorder the rows that window or apply has read. Give it buffer=, or put it first."
+        )
+    if not keeps_order:
+        node = _at_sources(node, shuffle)
+        node = node.rewritten(lambda part: replace(part, seed=seed) if isinstance(part, ChainedTasks) else part)
+    fully_shuffled = not _has(node, Shards, steps.FlatMap, steps.Window, steps.Apply, steps.Stacking)
+    return node if buffer is None or fully_shuffled else steps.BufferShuffle(buffer, seed, inputs=(node,))
+
+
+def part(node: Rows | Tasks, start: float, stop: float, seed: int) -> Rows | Tasks:
+    """The rows, or the shards, between two fractions of one fixed permutation."""
+    unstable = _has(node, Shuffled, Sampled, MixedRows, MixedTasks, steps.BufferShuffle)
+    if unstable or any(getattr(p, "seed", None) is not None for p in node.walk() if isinstance(p, Shards)):
+        raise UsageError(
+            "split can't follow shuffle, mix or a sampler: rows would move between the parts from one epoch to the "
+            "next. Split first, then shuffle each part."
+        )
+    if isinstance(node, Rows):
+        return Sliced(round(start * node.length), round(stop * node.length), seed, inputs=(node,))
+    if _has(node, Ranges) and _has(node, steps.Window, steps.Apply):
+        raise UsageError("split can't take apart the rows that window or apply has read. Split first.")
+
+    def cut(source: Tasks) -> Tasks:
+        if not isinstance(source, Shards):
+            return replace(source, inputs=(part(source.inputs[0], start, stop, seed),))
+        total = len(source.shards)
+        chosen = permute(np.arange(round(start * total), round(stop * total)), total, derive("split", seed))
+        if not len(chosen):
+            raise UsageError(
+                f"split gives each part whole shards, and {stop - start:.3g} of {total} shards is none. "
+                "Use more shards, or filter on something that each row holds, such as its id."
+            )
+        return replace(source, shards=tuple(source.shards[index] for index in sorted(chosen.tolist())))
+
+    return _at_sources(node, cut)
+
+
+def guarded(node: Rows | Tasks, guard: Guard) -> Tasks:
+    if _has(node, ZippedTasks):
+        raise UsageError(
+            "skip_errors can't follow a zip of sharded sources: skipping on one side would shift the other"
+        )
+    if _has(node, steps.Apply, steps.Stacking, steps.MapColumns):
+        raise UsageError(
+            "skip_errors can't follow apply, window, map_batches or whole batches within tasks: an error there has "
+            "no one sample to leave out. Put skip_errors before that step."
+        )
+    return in_tasks(node).rewritten(lambda p: replace(p, guard=guard) if getattr(p, "guard", guard) is None else p)
+
+
+def feeding(node: Rows, fn: Callable[..., Any], field: Any) -> Rows:
+    """Let a reader know the first function that will see its samples."""
+    if isinstance(node, Reordered):
+        return replace(node, inputs=(feeding(node.source, fn, field),))
+    if isinstance(node, Items) and isinstance(node.items, Reader):
+        return replace(node, items=node.items.feeding(fn, field))
+    return node
+
+
+def known_length(node: Tasks) -> int | None:
+    if isinstance(node, steps.Map | steps.MapColumns | steps.BufferShuffle) and not getattr(node, "guard", None):
+        return known_length(node.source)
+    return node.size if isinstance(node, MixedTasks) else None

@@ -1,0 +1,361 @@
+"""Indexed nodes: any row can be made by its number. Each is lazy, so a row's work happens under that row's seed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from feedline.producer.calls import map_columns, name_of, on_field, reader_columns
+from feedline.producer.context import Context, Dice, derive, within
+from feedline.producer.node import Blamed, Node, Traits
+from feedline.producer.permutation import permute
+from feedline.producer.reach import kept_generators
+from feedline.producer.reader import Reader
+from feedline.protocol.batch import RowsDisagree, batches
+from feedline.protocol.dtypes import Array
+from feedline.protocol.errors import Mismatch, ShapeError, UsageError
+from feedline.protocol.limits import EPOCHS_AHEAD
+from feedline.protocol.table import Allocator, Ragged, Table
+from feedline.protocol.tree import concat, samples, tabulate
+from feedline.protocol.values import Sample, canonical, snapshot
+
+
+@dataclass(eq=False)
+class Rows(Node):
+    """Unless a subclass says otherwise, it has the length and the properties of its input."""
+
+    @property
+    def source(self) -> Rows:
+        return self.inputs[0]  # type: ignore[no-any-return]
+
+    @cached_property
+    def length(self) -> int:
+        return self.source.length
+
+    @cached_property
+    def columnar(self) -> bool:
+        """Whether `table` works."""
+        return all(source.columnar for source in self.inputs)
+
+    @cached_property
+    def fresh(self) -> bool:
+        """Whether nothing else holds its samples, so that a step may change them."""
+        return all(source.fresh for source in self.inputs)
+
+    @cached_property
+    def grain(self) -> int:
+        """How many rows are seeded and made together, because user code sees them together."""
+        return max((source.grain for source in self.inputs), default=1)
+
+    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
+        raise NotImplementedError
+
+    def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
+        """A private table of the rows."""
+        raise NotImplementedError
+
+    def origin(self, position: int, epoch: int) -> str:
+        return self.source.origin(position, epoch)
+
+    def private(self, at: Array, epoch: int) -> Iterator[Sample]:
+        """Samples that user code may change."""
+        return self.samples(at, epoch) if self.fresh else map(snapshot, self.samples(at, epoch))
+
+    def listed(self, at: Array, epoch: int, keep: Callable[[Sample], Sample] = canonical) -> list[Sample]:
+        """A copy of each sample, for a step that needs them all at once."""
+        rows: list[Sample] = []
+        try:
+            for sample in self.samples(at, epoch):
+                rows.append(keep(sample))
+        except Blamed:
+            raise
+        except Exception as error:
+            raise Blamed(self.origin(int(at[len(rows)]), epoch)) from error
+        return rows
+
+    def tabled(self, at: Array, epoch: int) -> Table:
+        return self.table(at, epoch) if self.columnar else tabulate(self.listed(at, epoch))
+
+    def _rows_of_table(self, at: Array, epoch: int) -> Iterator[Sample]:
+        try:
+            table = self.table(at, epoch)
+        except Exception:
+            if len(at) == 1:
+                raise
+        else:
+            yield from samples(table)
+            return
+        for half in np.array_split(at, 2):  # Find the row at fault.
+            yield from self._rows_of_table(half, epoch)
+
+
+@dataclass(eq=False)
+class Items(Rows):
+    """Anything with `__len__` and `__getitem__`."""
+
+    items: Any
+    count: int
+
+    def traits(self) -> Traits:
+        items = self.items
+        if isinstance(items, Reader):
+            return Traits(f"{type(items).__name__} of {self.count} rows", items.identity(), [type(items)])
+        plain = isinstance(items, list | tuple | range | np.ndarray)
+        return Traits(f"indexed {type(items).__name__} of {self.count} rows", items if plain else None, items)
+
+    @cached_property
+    def length(self) -> int:
+        return self.count
+
+    @cached_property
+    def columnar(self) -> bool:
+        return isinstance(self.items, Reader) and self.items.columnar
+
+    @cached_property
+    def fresh(self) -> bool:
+        return isinstance(self.items, Reader | range)
+
+    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
+        items = self.items
+        # Not `map`, which would take a StopIteration in user code for the end.
+        return self._rows_of_table(at, epoch) if self.columnar else (items[index] for index in at.tolist())
+
+    def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
+        table = reader_columns(self.items.columns(at))
+        if table.rows != len(at):
+            raise ShapeError(f"{type(self.items).__name__} was asked for {len(at)} rows and gave {table.rows}")
+        return table
+
+    def origin(self, position: int, epoch: int) -> str:
+        if isinstance(self.items, Reader):
+            return self.items.origin(position)
+        return f"row {position} of {type(self.items).__name__}"
+
+
+@dataclass(eq=False)
+class Arrays(Rows):
+    data: Table
+
+    def traits(self) -> Traits:
+        return Traits(f"arrays of {self.data.rows} rows", (self.data.form.leaves(), self.data.buffers()))
+
+    @cached_property
+    def length(self) -> int:
+        return self.data.rows
+
+    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
+        return self._rows_of_table(at, epoch)
+
+    def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
+        return self.data.select(at, empty)
+
+    def origin(self, position: int, epoch: int) -> str:
+        return f"row {position} of the arrays"
+
+
+@dataclass(eq=False)
+class Reordered(Rows):
+    """Other rows of its input, or the same in another order."""
+
+    def indices(self, at: Array, epoch: int) -> Array:
+        raise NotImplementedError
+
+    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
+        return self.source.samples(self.indices(at, epoch), epoch)
+
+    def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
+        return self.source.table(self.indices(at, epoch), epoch, empty)
+
+    def origin(self, position: int, epoch: int) -> str:
+        return self.source.origin(int(self.indices(np.array([position]), epoch)[0]), epoch)
+
+
+@dataclass(eq=False)
+class Shuffled(Reordered):
+    seed: int
+
+    def traits(self) -> Traits:
+        return Traits(f"shuffle(seed={self.seed})")
+
+    def indices(self, at: Array, epoch: int) -> Array:
+        return permute(at, self.length, derive("shuffle", self.seed, epoch))
+
+
+@dataclass(eq=False)
+class Sliced(Reordered):
+    """Rows `start` to `stop`: of the input as it is, or of one fixed permutation of it."""
+
+    start: int
+    stop: int
+    seed: int | None = None
+
+    def traits(self) -> Traits:
+        rows = f"{self.start}:{self.stop}"
+        return Traits(f"take({self.stop})" if self.seed is None else f"split(rows {rows}, seed={self.seed})")
+
+    @cached_property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def indices(self, at: Array, epoch: int) -> Array:
+        at = at + self.start
+        return at if self.seed is None else permute(at, self.source.length, derive("split", self.seed))
+
+
+@dataclass(eq=False)
+class Sampled(Reordered):
+    sampler: Any
+    count: int
+    _epochs: dict[int, Array] = field(default_factory=dict, init=False)
+
+    def traits(self) -> Traits:
+        settings = {key: value for key, value in getattr(self.sampler, "__dict__", {}).items() if key in _SETTINGS}
+        plain = isinstance(self.sampler, list | tuple | range | np.ndarray)
+        label = f"sampler {type(self.sampler).__name__} of {self.count} rows"
+        return Traits(label, self.sampler if plain else settings, [type(self.sampler)])
+
+    @cached_property
+    def length(self) -> int:
+        return self.count
+
+    def indices(self, at: Array, epoch: int) -> Array:
+        if epoch not in self._epochs:
+            drawn = self._draw(epoch)
+            if not self._epochs and not np.array_equal(drawn, self._draw(epoch)):
+                raise Mismatch(
+                    "the sampler gives other indices each time, so workers can't agree on an epoch. "
+                    "Let it draw from fl.context().rng, random, numpy.random or torch."
+                )
+            if len(self._epochs) > EPOCHS_AHEAD:
+                del self._epochs[next(iter(self._epochs))]
+            self._epochs[epoch] = drawn
+        return self._epochs[epoch][at]  # type: ignore[no-any-return]
+
+    def _draw(self, epoch: int) -> Array:
+        dice = Dice(kept_generators(self.sampler))
+        with within(Context(epoch)), dice.borrowed():
+            dice.seeder(derive("sampler", epoch))(0)
+            if hasattr(self.sampler, "set_epoch"):
+                self.sampler.set_epoch(epoch)
+            drawn = np.array(list(self.sampler))
+        if drawn.shape != (self.count,) or drawn.dtype.kind not in "iu":
+            raise UsageError(f"the sampler must yield {self.count} integers, not {drawn.dtype} of shape {drawn.shape}")
+        if drawn.min() < 0 or drawn.max() >= self.source.length:
+            raise UsageError(f"the sampler yields {drawn.min()} to {drawn.max()}, for {self.source.length} rows")
+        return drawn.astype(np.int64)
+
+    def origin(self, position: int, epoch: int) -> str:
+        return super().origin(position, epoch) if epoch in self._epochs else "the sampler's indices"
+
+
+_SETTINGS = ("weights", "replacement", "indices", "seed", "shuffle", "rank", "num_replicas")
+
+
+@dataclass(eq=False)
+class Mapped(Rows):
+    fn: Callable[[Any], Any]
+    field: Any = None
+
+    def traits(self) -> Traits:
+        return Traits(f"map({name_of(self.fn)})", code=(self.fn, self.field), reorders=False)
+
+    @cached_property
+    def columnar(self) -> bool:
+        return False
+
+    @cached_property
+    def fresh(self) -> bool:
+        return False  # `fn` may return something that it keeps.
+
+    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
+        call = on_field(self.fn, self.field)
+        return (call(sample) for sample in self.source.private(at, epoch))
+
+
+@dataclass(eq=False)
+class ColumnMapped(Rows):
+    fn: Callable[[Any], Any]
+    size: int
+
+    def traits(self) -> Traits:
+        return Traits(f"map_batches({name_of(self.fn)})", code=(self.fn, self.size), reorders=False)
+
+    @cached_property
+    def columnar(self) -> bool:
+        return True
+
+    @cached_property
+    def fresh(self) -> bool:
+        return True
+
+    @cached_property
+    def grain(self) -> int:
+        return max(self.size, self.source.grain)
+
+    def _tables(self, at: Array, epoch: int) -> Iterator[Table]:
+        for start in range(0, len(at), self.size):
+            yield map_columns(self.fn, self.source.tabled(at[start : start + self.size], epoch))
+
+    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
+        return (sample for table in self._tables(at, epoch) for sample in samples(table))
+
+    def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
+        return concat(list(self._tables(at, epoch)))
+
+
+@dataclass(eq=False)
+class Grouped(Rows):
+    """Each row is a run of its input's rows, stacked: a window, or a whole batch."""
+
+    size: int
+    shift: int
+    partial: bool = False  # Whether the last run may be short.
+    pad: Any = None
+    collate_fn: Callable[[list[Sample]], Any] | None = None
+
+    def traits(self) -> Traits:
+        label = f"batch({self.size})" if self.partial else f"window({self.size}, shift={self.shift})"
+        return Traits(label, code=(self.pad, self.collate_fn))
+
+    @cached_property
+    def length(self) -> int:
+        return max(0, (self.source.length - (1 if self.partial else self.size)) // self.shift + 1)
+
+    @cached_property
+    def columnar(self) -> bool:
+        return self.source.columnar and self.source.grain == 1 and not self.partial
+
+    @cached_property
+    def fresh(self) -> bool:
+        return self.collate_fn is None
+
+    @cached_property
+    def grain(self) -> int:
+        return 1
+
+    def _run(self, position: int, epoch: int) -> Sample:
+        at = np.arange(position * self.shift, min(position * self.shift + self.size, self.source.length))
+        if self.collate_fn:
+            return self.collate_fn(self.source.listed(at, epoch, snapshot))
+        try:
+            return next(batches(self.source.tabled(at, epoch), (0, len(at)), self.pad, share=True))
+        except RowsDisagree as error:
+            raise Blamed(self.source.origin(int(at[error.row]), epoch)) from error
+
+    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
+        return (self._run(position, epoch) for position in at.tolist())
+
+    def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
+        flat = self.source.table((at[:, None] * self.shift + np.arange(self.size)).ravel(), epoch, empty)
+        dense = [column for column in flat.columns if not isinstance(column, Ragged)]
+        if len(dense) < len(flat.columns) or set(flat.form.leaves()) != {"array"}:
+            return tabulate(self.listed(at, epoch))
+        return Table(flat.form, [c.reshape(len(at), self.size, *c.shape[1:]) for c in dense], len(at))
+
+    def origin(self, position: int, epoch: int) -> str:
+        kind = "batch" if self.partial else "window"
+        return f"the {kind} that begins with {self.source.origin(position * self.shift, epoch)}"

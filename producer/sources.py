@@ -1,0 +1,129 @@
+"""Where pipelines begin: indexed, arrays, sharded, and the ways to combine them."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence, Sized
+from numbers import Real
+from typing import Any
+
+from feedline.producer import checks, rewrite
+from feedline.producer.calls import holds_columns
+from feedline.producer.joined import Blend, ChainedRows, ChainedTasks, MixedRows, MixedTasks, ZippedRows, ZippedTasks
+from feedline.producer.pipeline import Pipeline
+from feedline.producer.rows import Arrays, Items, Rows, Sampled
+from feedline.producer.tasks import Ranges, Shards, TorchShards
+from feedline.protocol.errors import UsageError, whole_number
+from feedline.protocol.limits import DEFAULT_PARALLEL, MAX_PARALLEL
+from feedline.protocol.tree import from_columns
+
+
+def indexed(obj: Any, *, sampler: Iterable[int] | None = None) -> Pipeline:
+    """Rows `obj[0]` to `obj[len(obj) - 1]`, or those that `sampler` yields in each epoch."""
+    if isinstance(obj, str | os.PathLike) or not (hasattr(type(obj), "__len__") and hasattr(type(obj), "__getitem__")):
+        raise UsageError(
+            f"indexed needs a data set with __len__ and __getitem__, not {type(obj).__name__}. "
+            "For a generator or an IterableDataset, use fl.sharded."
+        )
+    node: Rows = Items(obj, whole_number("the data set's length", len(obj), 0))
+    if sampler is not None:
+        if not isinstance(sampler, Sized) or not isinstance(sampler, Iterable):
+            raise UsageError(f"a sampler needs __len__ and __iter__, which {type(sampler).__name__} lacks")
+        node = Sampled(sampler, len(sampler), inputs=(node,))
+    return Pipeline(node)
+
+
+def arrays(tree: Any) -> Pipeline:
+    """The rows of equally long arrays, in any nesting. Vectorised: there is no Python call for each row."""
+    return Pipeline(Arrays(from_columns(tree, lambda items, path: holds_columns(items))))
+
+
+def sharded(fn: Any, shards: Iterable[Any] | int, *, interleave: int = 4, parallel: int = DEFAULT_PARALLEL) -> Pipeline:
+    """What `fn(shard)` yields for each shard. It must end, and give the same rows when run again.
+
+    `parallel` tasks are open at a time, and each reads up to `interleave` shards in turn. `fn` may also be a torch
+    IterableDataset, with a count for `shards`: it sees its shard through `get_worker_info()`.
+    """
+    if isinstance(fn, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+        shards = whole_number("the count of shards for an IterableDataset", shards)
+        fn = TorchShards(fn, shards)
+    return _shards(fn, shards, interleave, parallel, blocks=False)
+
+
+def sharded_columns(
+    fn: Callable[[Any], Iterable[Any]], shards: Iterable[Any], *, interleave: int = 4, parallel: int = DEFAULT_PARALLEL
+) -> Pipeline:
+    """Like `sharded`, but `fn` yields many rows at a time: a sample's nesting, with an array or a list for each leaf."""
+    return _shards(fn, shards, interleave, parallel, blocks=True)
+
+
+def _shards(fn: Any, shards: Any, interleave: int, parallel: int, *, blocks: bool) -> Pipeline:
+    if isinstance(shards, int):
+        shards = range(whole_number("the count of shards", shards))
+    if isinstance(shards, str | bytes | set | frozenset) or not isinstance(shards, Iterable):
+        raise UsageError(
+            f"shards must be a list or a count, not {type(shards).__name__}: every producer needs the same ones in "
+            "the same order. For a pattern, use sorted(glob(pattern))."
+        )
+    if not (listed := tuple(shards)):
+        raise UsageError("the list of shards is empty. If it came from a pattern, that matched no files.")
+    settings = whole_number("interleave", interleave), whole_number("parallel", parallel, 1, MAX_PARALLEL)
+    return Pipeline(Shards(checks.function("sharded", fn), listed, *settings, blocks))
+
+
+def _inputs(step: str, pipelines: Sequence[Pipeline]) -> tuple[tuple[Any, ...], bool]:
+    """The pipelines' nodes, and whether their rows are whole batches."""
+    if not isinstance(pipelines, list | tuple) or not pipelines or not all(isinstance(p, Pipeline) for p in pipelines):
+        raise UsageError(f"{step} needs one or more pipelines. Wrap a data set in fl.indexed(...) or fl.arrays(...).")
+    opened = [pipeline.opened(step) for pipeline in pipelines]
+    if len({pipeline.whole for pipeline in opened}) > 1:
+        raise UsageError(f"{step} can't join batches with single samples. Put batch after {step}.")
+    return tuple(pipeline.node for pipeline in opened), opened[0].whole
+
+
+def zip(*pipelines: Pipeline) -> Pipeline:
+    """A tuple of one sample from each pipeline. They must be equally long, or sharded alike."""
+    nodes, whole = _inputs("zip", pipelines)
+    if all(isinstance(node, Rows) for node in nodes):
+        if len({node.length for node in nodes}) > 1:
+            lengths = [node.length for node in nodes]
+            raise UsageError(f"zip needs equal lengths, not {lengths}. Cut the longer with .take({min(lengths)}).")
+        return Pipeline(ZippedRows(inputs=nodes), whole=whole)
+    indexed_part = any(isinstance(part, Rows | Ranges) for node in nodes for part in node.walk())
+    if indexed_part or len({node.phases for node in nodes}) > 1:
+        raise UsageError(
+            "zip pairs rows by position, so its sources must all be indexed, with no step that changes the number "
+            "of rows, or all be sharded alike. Put such steps after zip, or pair the rows in one generator."
+        )
+    return Pipeline(ZippedTasks(inputs=nodes), whole=whole)
+
+
+def concat(*pipelines: Pipeline) -> Pipeline:
+    """All rows of each pipeline, one pipeline after another."""
+    nodes, whole = _inputs("concat", pipelines)
+    if all(isinstance(node, Rows) for node in nodes):
+        return Pipeline(ChainedRows(inputs=nodes), whole=whole)
+    return Pipeline(ChainedTasks(inputs=tuple(map(rewrite.in_tasks, nodes))), whole=whole)
+
+
+def mix(
+    pipelines: Sequence[Pipeline], weights: Sequence[float] | None = None, *, size: int | None = None, seed: int = 0
+) -> Pipeline:
+    """Rows from the pipelines in proportion to `weights`: `size` of them, repeating sources as needed, or until one ends."""
+    nodes, whole = _inputs("mix", pipelines)
+    shares = [1.0] * len(nodes) if weights is None else list(weights)
+    valid = all(isinstance(share, Real) and 0 <= float(share) < math.inf for share in shares)
+    if len(shares) != len(nodes) or not valid or not any(shares):
+        raise UsageError(f"mix needs {len(nodes)} weights of 0 or more, not all 0, and got {weights!r}")
+    size = None if size is None else whole_number("size", size, 0)
+    for number, (node, share) in enumerate(builtins.zip(nodes, shares)):
+        if share and isinstance(node, Rows) and not node.length:
+            raise UsageError(f"mix's source number {number} has no rows. Leave it out, or give it a weight of 0.")
+    blend = Blend(tuple(float(share) for share in shares if share), whole_number("seed", seed, 0, 2**64 - 1))
+    nodes = tuple(node for node, share in builtins.zip(nodes, shares) if share)
+    if all(isinstance(node, Rows) for node in nodes):
+        return Pipeline(MixedRows(blend, size, inputs=nodes), whole=whole)
+    return Pipeline(MixedTasks(blend, size, inputs=tuple(map(rewrite.in_tasks, nodes))), whole=whole)

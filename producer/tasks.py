@@ -1,0 +1,323 @@
+"""Nodes whose rows come in tasks, each a generator that must be run from its start."""
+
+from __future__ import annotations
+
+import marshal
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, islice
+from typing import Any, TypeVar
+from zlib import crc32
+
+import numpy as np
+
+from feedline.producer.board import Board
+from feedline.producer.calls import name_of, reader_columns
+from feedline.producer.context import Dice, derive
+from feedline.producer.digest import SMALL_BYTES, digest
+from feedline.producer.node import Node, Traits, failure_of
+from feedline.producer.permutation import permute
+from feedline.producer.rows import Rows
+from feedline.protocol.limits import MIB, RANGE_TASK_ROWS
+from feedline.protocol.order import Failure, Phase
+from feedline.protocol.table import Table
+from feedline.protocol.tree import samples
+from feedline.protocol.values import Sample, size_of, snapshot
+
+T = TypeVar("T")
+_NOTHING: Any = object()
+_PULL_S, _PULL_BYTES, _PULL_ROWS = 0.01, 4 * MIB, 2048  # How far a source runs before the steps have their turn.
+
+
+@dataclass(eq=False)
+class Guard:
+    """One skip_errors step."""
+
+    limit: int
+
+
+class Trail:
+    """What one run of a task has done, for its digest and for error messages."""
+
+    def __init__(self, dice: Dice, board: Board, key: int, *, apart: bool) -> None:
+        self.dice = dice
+        self.board = board
+        self.key = key
+        self.apart = apart  # Whether steps follow the source, which then gives copies and has its own random numbers.
+        self.sources = 0  # Started so far.
+        self.digest = 0  # A sum over what the sources yielded.
+        self.decisions = 0  # A checksum of what the steps kept, dropped and added.
+        self.place: tuple[Callable[[int], str], int] = (lambda row: "its first sample", 0)  # Of the row in hand.
+        self.skipped: list[tuple[Guard, Failure]] = []
+        self._skip_counts: dict[Guard, int] = {}
+
+    def seed_source(self) -> None:
+        self.dice.seeder(derive(self.key, "source", self.sources))(0)
+        self.sources += 1
+
+    def origin(self) -> str:
+        return self.place[0](self.place[1])
+
+    def note(self, event: bytes) -> None:
+        """Fold in a decision on which rows there are."""
+        self.decisions = crc32(event, self.decisions)
+
+    def excuse(self, guard: Guard | None, error: Exception) -> None:
+        """Skip the row in hand if `guard` allows."""
+        if guard is None:
+            raise error
+        self.digest += 1
+        self.skipped.append((guard, failure_of(error, self.origin)))
+        self._skip_counts[guard] = self._skip_counts.get(guard, 0) + 1
+        if self._skip_counts[guard] > guard.limit:
+            raise error
+
+
+@dataclass(eq=False)
+class Tasks(Node):
+    @property
+    def source(self) -> Tasks:
+        return self.inputs[0]  # type: ignore[no-any-return]
+
+    @cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        return self.source.phases
+
+    @cached_property
+    def fresh(self) -> bool:
+        """Whether nothing else holds its samples."""
+        return all(source.fresh for source in self.inputs)
+
+    @cached_property
+    def count(self) -> int:
+        return sum(phase.tasks for phase in self.phases)
+
+    @cached_property
+    def columnar(self) -> bool:
+        """Whether `tables` works."""
+        return all(source.columnar for source in self.inputs)
+
+    def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        raise NotImplementedError
+
+    def private(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        """Samples that a step may hold or change."""
+        made = self.samples(task, epoch, trail)
+        return made if self.fresh else map(snapshot, made)
+
+    def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
+        raise NotImplementedError
+
+    def name(self, task: int, epoch: int) -> str:
+        return self.source.name(task, epoch)
+
+
+@dataclass(eq=False)
+class Ranges(Tasks):
+    """Indexed rows in tasks, for steps that change how many rows there are."""
+
+    task_rows: int = RANGE_TASK_ROWS
+    guard: Guard | None = None
+
+    def traits(self) -> Traits:
+        return Traits(f"in tasks of {self.task_rows}")
+
+    @cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        return (Phase(-(-self.inputs[0].length // self.task_rows), 1, short=True),)
+
+    @cached_property
+    def columnar(self) -> bool:
+        return False
+
+    def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        rows: Rows = self.inputs[0]
+        position, stop = task * self.task_rows, min((task + 1) * self.task_rows, rows.length)
+
+        def describe(position: int) -> str:
+            return rows.origin(position, epoch)
+
+        while position < stop:
+            at = np.arange(position, min(stop, position + max(RANGE_TASK_ROWS, rows.grain)))
+            made = rows.samples(at, epoch)
+            for place in at.tolist():
+                trail.place, position = (describe, place), place + 1
+                trail.board.reading(trail)
+                try:
+                    sample = next(made)
+                except Exception as error:
+                    trail.excuse(self.guard, error)
+                    break  # The error ended `made`.
+                yield sample
+
+    def name(self, task: int, epoch: int) -> str:
+        return f"the task of rows {task * self.task_rows} and on"
+
+
+@dataclass(eq=False)
+class Shards(Tasks):
+    fn: Callable[[Any], Iterable[Any]]
+    shards: tuple[Any, ...]
+    interleave: int
+    parallel: int
+    blocks: bool = False  # Whether `fn` yields columns of many rows.
+    seed: int | None = None
+    spread: bool = True  # Whether few shards get a task each, so that more workers can read them.
+    guard: Guard | None = None
+
+    def traits(self) -> Traits:
+        shuffled = "" if self.seed is None else f", shuffled with seed {self.seed}"
+        settings = f"interleave={self.interleave}, parallel={self.parallel}{shuffled}"
+        return Traits(f"sharded({name_of(self.fn)}, {len(self.shards)} shards, {settings})", (self.fn, self.shards))
+
+    @cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        tasks = max(-(-len(self.shards) // self.interleave), min(len(self.shards), self.parallel) * self.spread)
+        return (Phase(tasks, self.parallel),)
+
+    @cached_property
+    def columnar(self) -> bool:
+        return self.blocks
+
+    def _shards_of(self, task: int, epoch: int) -> list[Any]:
+        total = len(self.shards)
+        at = np.arange(task * total // self.count, (task + 1) * total // self.count)
+        if self.seed is not None:
+            at = permute(at, total, derive("shards", self.seed, epoch))
+        return [self.shards[index] for index in at.tolist()]
+
+    def name(self, task: int, epoch: int) -> str:
+        return "shard " + " or ".join(str(shard)[:200] for shard in self._shards_of(task, epoch))
+
+    def _read(self, shard: Any, trail: Trail) -> Iterator[Any]:
+        def describe(row: int) -> str:
+            return f"{'block' if self.blocks else 'sample'} {row} of shard {str(shard)[:500]}"
+
+        trail.place = (describe, 0)
+        board, small, crc = trail.board, True, 0
+        board.reading(trail)
+        try:
+            for row, item in enumerate(self.fn(shard)):
+                trail.place = (describe, row)
+                if self.blocks:
+                    item = reader_columns(item)
+                    crc = digest(tuple(item.buffers()), crc)
+                elif small:
+                    try:  # Walks a sample and its arrays in one call. Nothing ever loads these bytes.
+                        dump = marshal.dumps(item, 2)
+                    except ValueError:
+                        dump = bytes(SMALL_BYTES) + b"%d" % digest(item)
+                    crc, small = crc32(dump, crc), len(dump) < SMALL_BYTES
+                else:
+                    crc = digest(item, crc)
+                trail.digest += crc
+                yield item
+                trail.place = (describe, row + 1)
+                board.reading(trail)
+        except Exception as error:
+            if self.guard:
+                trail.place = (lambda row: f"{describe(row)}, and so the rest of that shard", trail.place[1])
+            trail.excuse(self.guard, error)
+
+    def _items(self, task: int, epoch: int, trail: Trail) -> Iterator[Any]:
+        readers = deque(self._read(shard, trail) for shard in self._shards_of(task, epoch))
+        items = readers[0] if len(readers) == 1 else _in_turn(readers)
+        if trail.apart:
+            return _apart(items, trail, Table.copy if self.blocks else snapshot)
+        trail.seed_source()
+        return items
+
+    def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        items = self._items(task, epoch, trail)
+        return (sample for table in items for sample in samples(table)) if self.blocks else items
+
+    def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
+        return self._items(task, epoch, trail)
+
+
+def _in_turn(readers: deque[Iterator[T]]) -> Iterator[T]:
+    while readers:
+        for item in readers[0]:
+            yield item
+            readers.rotate(-1)
+            break
+        else:
+            readers.popleft()
+
+
+def _apart(items: Iterator[T], trail: Trail, copy: Callable[[T], T]) -> Iterator[T]:
+    """Run a source with random numbers of its own, so that editing a later step can't change its rows.
+
+    Swapping generators' states is slow, so it runs ahead for a while. What it did to the trail is played back with
+    each item, so how far it ran never shows.
+    """
+    dice, states = trail.dice, None
+    while True:
+        outer = trail.digest, trail.skipped
+        trail.digest, trail.skipped = 0, []
+        pulled, end = [], None
+        with dice.borrowed():
+            if states is None:
+                trail.seed_source()
+            else:
+                dice.restore(states)
+            deadline, room = time.perf_counter() + _PULL_S, 0 if trail.board.careful else _PULL_BYTES
+            try:
+                for number in count(1):
+                    item = copy(next(items))
+                    pulled.append((item, trail.digest, trail.place, len(trail.skipped)))
+                    if number & (number - 1) == 0 or number % 64 == 0:
+                        size = item.nbytes if isinstance(item, Table) else size_of(item)
+                        if number >= _PULL_ROWS or 2 * size * number > room or time.perf_counter() > deadline:
+                            break
+                states = dice.save()
+            except Exception as error:
+                end = error
+                pulled.append((_NOTHING, trail.digest, trail.place, len(trail.skipped)))
+        skipped, played_digest, played_skips = trail.skipped, 0, 0
+        trail.digest, trail.skipped = outer
+        for item, its_digest, trail.place, its_skips in pulled:
+            trail.digest += its_digest - played_digest
+            played_digest = its_digest
+            if its_skips > played_skips:
+                trail.skipped += skipped[played_skips:its_skips]
+                played_skips = its_skips
+            if item is not _NOTHING:
+                yield item
+        if isinstance(end, StopIteration):
+            return
+        if end:
+            raise end
+
+
+@dataclass(eq=False)
+class TorchShards:
+    """Runs a torch IterableDataset as one of `count` DataLoader workers would."""
+
+    dataset: Any
+    count: int
+
+    @contextmanager
+    def _as_worker(self, shard: int) -> Iterator[None]:
+        worker = sys.modules["torch.utils.data._utils.worker"]
+        outer = worker._worker_info
+        worker._worker_info = worker.WorkerInfo(id=shard, num_workers=self.count, seed=shard, dataset=self.dataset)
+        try:
+            yield
+        finally:
+            worker._worker_info = outer
+
+    def __call__(self, shard: int) -> Iterator[Sample]:
+        with self._as_worker(shard):
+            rows = iter(self.dataset)
+        while True:
+            with self._as_worker(shard):
+                row = list(islice(rows, 1))
+            if not row:
+                return
+            yield row[0]

@@ -1,0 +1,207 @@
+"""A table to batches: stacking, padding, and saying why rows won't stack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import numpy as np
+
+from feedline.protocol.dtypes import Array
+from feedline.protocol.errors import ShapeError
+from feedline.protocol.limits import MIB
+from feedline.protocol.table import CONTAINERS, Ragged, Table
+from feedline.protocol.tensors import torch_converter
+from feedline.protocol.tree import Convert, converted, nested, samples, tabulate
+from feedline.protocol.values import (
+    Path,
+    Sample,
+    as_array,
+    canonical,
+    field_name,
+    kind_of,
+    list_role,
+    numbers_array,
+    widened,
+)
+
+AS_LISTS = object()  # In place of a padding value: rows of differing shapes become a list.
+# A batch is a view if keeping it would keep at most this many times its own bytes. Otherwise it is a copy.
+_MOST_KEPT = 12
+
+
+class RowsDisagree(ShapeError):
+    """`row` of the table differs from the rows before it in its batch."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row = row
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return self.about(f"row {self.row}")
+
+    def about(self, row_name: str) -> str:
+        return f"can't stack a batch: in {row_name}, {self.problem}"
+
+
+@dataclass(frozen=True)
+class _Stacking:
+    bounds: Sequence[int]
+    pad: Any
+    convert: Convert | None
+    share: bool
+    path: Path = ()
+    first_row: int = 0
+
+    def disagree(self, row: int, problem: str) -> NoReturn:
+        raise RowsDisagree(self.first_row + row, f"{field_name(self.path)} {problem}")
+
+
+def batches(
+    table: Table, bounds: Sequence[int], pad: Any = None, convert: Convert | None = None, *, share: bool = False
+) -> Iterator[Any]:
+    """A batch for the rows between each two `bounds`. With `share` the table is given away, and may be viewed."""
+    how = _Stacking(bounds, pad, convert, share)
+    if "any" not in table.form.leaves():
+        return _with_default_convert(table, how)
+    # Rows that differ within the table may agree within a batch.
+    return (
+        next(_with_default_convert(_refined(table.select(range(a, b))), replace(how, bounds=(0, b - a), first_row=a)))
+        for a, b in pairwise(bounds)
+    )
+
+
+def collate(rows: Sequence[Sample], pad: Any = None) -> Any:
+    return next(batches(tabulate(list(map(canonical, rows))), (0, len(rows)), pad, share=True))
+
+
+def default_convert(table: Table) -> Convert | None:
+    return torch_converter() if "tensor" in table.form.leaves() else None
+
+
+def _with_default_convert(table: Table, how: _Stacking) -> Iterator[Any]:
+    return _stack(table, how if how.convert else replace(how, convert=default_convert(table)))
+
+
+def _refined(table: Table) -> Table:
+    if table.form.kind in CONTAINERS:
+        return Table.nest(table.form, [_refined(child) for child in table.children()], table.rows)
+    return tabulate(list(map(canonical, samples(table)))) if table.form.kind == "any" else table.copy()
+
+
+def _stack(table: Table, how: _Stacking) -> Iterator[Any]:
+    form, steps = table.form, pairwise(how.bounds)
+    if form.kind in CONTAINERS:
+        keys = form.keys or range(len(form.children))
+        fields = [
+            _stack(child, _Stacking(how.bounds, pad, how.convert, how.share, (*how.path, key), how.first_row))
+            for child, key, pad in zip(table.children(), keys, _pads(how, keys))
+        ]
+        return nested(form, fields, len(how.bounds) - 1)
+    if form.kind in ("str", "bytes"):
+        return (list(samples(table.select(range(a, b)))) for a, b in steps)
+    if form.kind == "any":
+        return iter([_stack_odd(list(samples(table)), how)])
+    column = table.columns[0]
+    arrays: Iterator[Any]
+    if isinstance(column, Ragged):
+        arrays = (_stack_ragged(column, a, b, how) for a, b in steps)
+    else:
+        arrays = map(column.__getitem__, map(slice, how.bounds, how.bounds[1:]))
+        worth_sharing = len(how.bounds) == 2 or column.nbytes >= MIB
+        if not (how.share and worth_sharing and table.rows <= _MOST_KEPT * (how.bounds[1] - how.bounds[0])):
+            arrays = map(np.ndarray.copy, arrays)
+    if form.kind == "python" and (isinstance(column, Ragged) or not column.size):
+        # Empty lists have no dtype of their own, and must not take one from rows outside their batch.
+        arrays = (a if isinstance(a, list) or a.size else a.astype(np.int64) for a in arrays)
+    if how.convert is None:
+        return arrays
+    return (converted(a, how.convert) for a in arrays) if how.pad is AS_LISTS else map(how.convert, arrays)
+
+
+def _pads(how: _Stacking, keys: Sequence[Any]) -> list[Any]:
+    pad = how.pad
+    if isinstance(pad, dict) and pad.keys() <= set(keys):
+        return [pad.get(key) for key in keys]
+    if isinstance(pad, list | tuple) and len(pad) == len(keys):
+        return list(pad)
+    if isinstance(pad, dict | list | tuple):
+        raise ShapeError(f"pad={pad!r} doesn't fit {field_name(how.path)}, whose fields are {list(keys)}")
+    return [pad] * len(keys)
+
+
+def _stack_ragged(column: Ragged, start: int, stop: int, how: _Stacking) -> Any:
+    rows = column.select(range(start, stop))
+    shapes, data = rows.shapes, rows.data
+    widest = shapes.max(axis=0)
+    batch_shape = (stop - start, *widest.tolist())
+    if (shapes == widest).all():
+        return data.reshape(batch_shape).copy()
+    if how.pad is AS_LISTS:
+        return [row.copy() for row in rows.rows()]
+    if how.pad is None:
+        odd = int((shapes != shapes[0]).any(axis=1).argmax())
+        how.disagree(
+            start + odd,
+            f"has shape {tuple(shapes[odd].tolist())}, but the rows before it have {tuple(shapes[0].tolist())}. "
+            "Pad them with .batch(size, pad=0), group them by length with .bucket(...), or give a collate_fn.",
+        )
+    batch = np.full(batch_shape, _pad_value(how, data), data.dtype)
+    if shapes.shape[1] == 1:
+        batch[np.arange(batch_shape[1]) < shapes] = data
+    else:
+        for padded, row in zip(batch, rows.rows()):
+            padded[tuple(map(slice, row.shape))] = row
+    return batch
+
+
+def _pad_value(how: _Stacking, data: Array) -> Any:
+    pad = how.pad
+    if isinstance(pad, int | float):
+        if data.dtype.kind not in "biu":
+            return pad
+        bits = 1 if data.dtype.kind == "b" else 8 * data.itemsize
+        lowest = -(2 ** (bits - 1)) if data.dtype.kind == "i" else 0
+        if lowest <= pad < lowest + 2**bits and pad == int(pad):
+            return pad
+    raise ShapeError(f"can't pad {field_name(how.path)} with {pad!r}: it has dtype {data.dtype}")
+
+
+def _role(value: Sample) -> str:
+    role = list_role(value) if type(value) is list else kind_of(value)
+    return "array" if role in ("python", "tensor") else role
+
+
+def _stack_odd(rows: list[Sample], how: _Stacking) -> Any:
+    """One batch of a field whose rows differ in type, dtype or nesting."""
+    roles = list(map(_role, rows))
+    if "none" in roles or "whole" in roles or set(roles) <= {"str", "bytes"}:
+        return converted(rows, how.convert) if how.convert else rows
+    if set(roles) == {"array"}:
+        python = [kind_of(row) in ("python", "list") for row in rows]
+        arrays = [numbers_array(row, how.path) if plain else as_array(row) for row, plain in zip(rows, python)]
+        table = tabulate(widened(arrays, how.path))
+        if table.form.kind != "any":
+            tensors = any(kind_of(row) == "tensor" for row in rows)
+            return next(_stack(table, replace(how, convert=how.convert or (torch_converter() if tensors else None))))
+    if how.pad is AS_LISTS:
+        return rows
+    first = rows[0]
+    odd = next((index for index, row in enumerate(rows) if _outline(row) != _outline(first)), 0)
+    if roles[0] == roles[odd] == "dict":
+        key = next(key for key in (*rows[odd], *first) if (key in first) != (key in rows[odd]))
+        has, others = ("has", "lack") if key in rows[odd] else ("lacks", "have")
+        how.disagree(odd, f"{has} the key {key!r}, which the rows before it {others}. Use None for a missing value.")
+    how.disagree(odd, f"is {_outline(rows[odd])}, but in the rows before it is {_outline(first)}. Give a collate_fn.")
+
+
+def _outline(value: Sample) -> str:
+    role = _role(value)
+    if role == "array":
+        return f"an array with {np.ndim(value)} axes" if np.ndim(value) else "a number"
+    if role == "dict":
+        return f"a dict of {sorted(value, key=repr)}"
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if role in CONTAINERS else "")

@@ -1,0 +1,52 @@
+"""Large arrays from a pool. Fresh pages fill several times slower than used ones."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import weakref
+from collections import deque
+
+import numpy as np
+
+from feedline.protocol.dtypes import Array, Dtype
+from feedline.protocol.limits import KIB
+
+_SMALLEST_BYTES = 256 * KIB  # Below this, malloc recycles well by itself.
+_MOST_IDLE = 8
+
+
+class BufferPool:
+    """Memory comes back only when the last array or tensor that views it is gone."""
+
+    def __init__(self) -> None:
+        self._idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE)
+
+    def empty(self, shape: tuple[int, ...], dtype: Dtype) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_BYTES:
+            return np.empty(shape, dtype)
+        memory = self._reuse(size) or _fresh(size)
+        owner = np.frombuffer(memory, np.uint8)  # Views point at this array, not at slices of it.
+        weakref.finalize(owner, self._idle.append, memory).atexit = False
+        return owner[:size].view(dtype).reshape(shape)
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        # Finalizers append from any thread, so only single deque operations are safe here.
+        for _ in range(len(self._idle)):
+            memory = self._idle.pop()
+            if size <= len(memory) <= 2 * size:
+                return memory
+            self._idle.appendleft(memory)
+        return None
+
+
+def _fresh(size: int) -> mmap.mmap:
+    step = 1 << (size.bit_length() - 3)  # Nearby sizes share buffers.
+    memory = mmap.mmap(-1, -(-size // step) * step, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        try:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        except OSError:  # The kernel was built without them.
+            return memory
+    return memory

@@ -1,0 +1,140 @@
+"""Rows held by column: what a chunk, a block and a batch are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+
+from feedline.protocol.dtypes import Array, Dtype
+
+Selection: TypeAlias = "range | Array"  # Row numbers.
+Allocator: TypeAlias = Callable[[tuple[int, ...], Dtype], Array]
+CONTAINERS = ("tuple", "named", "list", "dict")
+
+
+class Form(Struct, frozen=True, array_like=True, cache_hash=True):
+    """A sample's nesting. A leaf's kind says what its rows were; "any" is rows of several kinds, each packed."""
+
+    kind: Literal["tuple", "named", "list", "dict", "array", "tensor", "python", "str", "bytes", "any"]
+    children: tuple[Form, ...] = ()
+    keys: tuple[str | int, ...] = ()
+    name: str = ""
+
+    def leaves(self) -> list[str]:
+        """The kind of each leaf, in the order of a table's columns."""
+        if self.kind in CONTAINERS:
+            return [kind for child in self.children for kind in child.leaves()]
+        return [self.kind]
+
+
+class Ragged:
+    """Rows of one dtype and number of axes, end to end."""
+
+    def __init__(self, shapes: Array, data: Array) -> None:
+        self.shapes = shapes  # int64, rows × axes.
+        self.data = data
+
+    @classmethod
+    def of(cls, column: Column) -> Ragged:
+        if isinstance(column, Ragged):
+            return column
+        return cls(np.tile(np.array(column.shape[1:], np.int64), (len(column), 1)), column.reshape(-1))
+
+    @classmethod
+    def of_blobs(cls, blobs: Sequence[bytes]) -> Ragged:
+        sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))
+        return cls(sizes[:, None], np.frombuffer(b"".join(blobs), np.uint8))
+
+    @cached_property
+    def offsets(self) -> Array:
+        offsets = np.zeros(len(self.shapes) + 1, np.int64)
+        np.cumsum(self.shapes.prod(axis=1), out=offsets[1:])
+        return offsets
+
+    @property
+    def nbytes(self) -> int:
+        return self.shapes.nbytes + self.data.nbytes
+
+    def flat_rows(self) -> Iterator[Array]:
+        offsets = self.offsets.tolist()
+        return map(self.data.__getitem__, map(slice, offsets, offsets[1:]))
+
+    def rows(self) -> Iterator[Array]:
+        flat = self.flat_rows()
+        return flat if self.shapes.shape[1] == 1 else map(np.ndarray.reshape, flat, self.shapes.tolist())
+
+    def dense(self) -> Column:
+        """One array if all rows have one shape."""
+        shapes = self.shapes
+        if len(shapes) and (shapes == shapes[0]).all():
+            return self.data.reshape(len(shapes), *shapes[0].tolist())
+        return self
+
+    def select(self, rows: Selection) -> Ragged:
+        offsets = self.offsets
+        if isinstance(rows, range):
+            return Ragged(self.shapes[rows.start : rows.stop], self.data[offsets[rows.start] : offsets[rows.stop]])
+        if not len(rows):
+            return self.select(range(0))
+        # Neighbouring rows are copied as one run.
+        breaks = np.flatnonzero(rows[1:] != rows[:-1] + 1)
+        firsts, lasts = np.append(rows[0], rows[breaks + 1]), np.append(rows[breaks], rows[-1])
+        runs = map(self.data.__getitem__, map(slice, offsets[firsts].tolist(), offsets[lasts + 1].tolist()))
+        return Ragged(self.shapes[rows], np.concatenate(list(runs)))
+
+
+Column: TypeAlias = "Array | Ragged"
+
+
+def select_column(column: Column, rows: Selection, empty: Allocator = np.empty) -> Column:
+    """A view for a range of rows, and a copy for a list of them."""
+    if isinstance(column, Ragged):
+        return column.select(rows)
+    if isinstance(rows, range):
+        return column[rows.start : rows.stop]
+    if not (column.flags.c_contiguous and column.flags.aligned):  # `take` would first copy all of it.
+        return column[rows]  # type: ignore[no-any-return]
+    return column.take(rows, axis=0, out=empty((len(rows), *column.shape[1:]), column.dtype), mode="clip")
+
+
+class Table(Struct, eq=False):
+    form: Form
+    columns: list[Column]  # One for each leaf.
+    rows: int
+
+    @classmethod
+    def nest(cls, form: Form, children: Sequence[Table], rows: int) -> Table:
+        """A container like `form` around `children`."""
+        form = Form(form.kind, tuple(child.form for child in children), form.keys, form.name)
+        return cls(form, [column for child in children for column in child.columns], rows)
+
+    def children(self) -> list[Table]:
+        children, start = [], 0
+        for form in self.form.children:
+            stop = start + len(form.leaves())
+            children.append(Table(form, self.columns[start:stop], self.rows))
+            start = stop
+        return children
+
+    @property
+    def nbytes(self) -> int:
+        return sum([column.nbytes for column in self.columns])
+
+    def buffers(self) -> list[Array]:
+        """Every array: a ragged column gives its shapes and then its data."""
+        parts = ((column.shapes, column.data) if isinstance(column, Ragged) else (column,) for column in self.columns)
+        return [array for part in parts for array in part]
+
+    def select(self, rows: Selection, empty: Allocator = np.empty) -> Table:
+        return Table(self.form, [select_column(column, rows, empty) for column in self.columns], len(rows))
+
+    def copy(self) -> Table:
+        columns = [Ragged(c.shapes.copy(), c.data.copy()) if isinstance(c, Ragged) else c.copy() for c in self.columns]
+        return Table(self.form, columns, self.rows)
+
+
+NO_ROWS = Table(Form("tuple"), [], 0)

@@ -1,0 +1,49 @@
+"""A block's rows as what the user's loop gets: batches, single samples, or a collate_fn's results."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any
+
+from feedline.protocol.batch import RowsDisagree, batches, default_convert
+from feedline.protocol.errors import ShapeError
+from feedline.protocol.plan import Block
+from feedline.protocol.tree import Convert, converted, samples
+from feedline.protocol.values import Sample
+
+log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    stream: str
+    batched: bool
+    pad: Any = None
+    convert: Convert | None = None
+    collate_fn: Callable[[list[Sample]], Any] | None = None
+
+    def items(self, block: Block, first: int = 0, *, share: bool = True) -> Iterator[Any]:
+        """An item for each of this rank's steps from `first` on. With `share` they may be views of the block."""
+        table, bounds = block.table, block.bounds[first:]
+        if len(bounds) < 2:
+            return iter(())
+        if self.batched and not self.collate_fn:
+            return batches(table, bounds, self.pad, self.convert, share=share)
+        rest = table.select(range(bounds[0], bounds[-1]))
+        if not self.collate_fn:
+            return samples(rest, self.convert or default_convert(table))
+        rows, collate, convert = samples(rest), self.collate_fn, self.convert
+        collated = (collate(list(islice(rows, stop - start))) for start, stop in pairwise(bounds))
+        return (converted(item, convert) for item in collated) if convert else collated
+
+    def explain(self, error: RowsDisagree, block: Block) -> ShapeError:
+        where = f"row {block.epoch_row(error.row)} of epoch {block.start.epoch}"
+        return ShapeError(f"{self.stream} {error.about(where)}")
+
+    def report_skips(self, block: Block) -> None:
+        for skip in block.skips:
+            more = f" and {skip.count - 1} more" if skip.count > 1 else ""
+            log.warning("%s skipped %r%s: %r", self.stream, skip.first.origin, more, skip.first.summary)
