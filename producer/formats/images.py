@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import logging
 import os
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feedline.producer.image.decoding import in_mode, open_upright
+from feedline.producer.image.step import Step
 from feedline.producer.reader import Reader
 from feedline.protocol.errors import FeedlineError, UsageError
 
@@ -25,6 +27,7 @@ SUFFIXES = (
     ".avif", ".bmp", ".gif", ".heic", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg",
     ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp",
 )  # fmt: skip
+SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 SIZES_IN_IDENTITY = 16  # Enough to tell apart two sets of pictures with the same names, without a stat for each.
 
 
@@ -57,6 +60,7 @@ class LabelledImages(Reader):
         self.labels = labels
         self.classes = classes
         self.one_hot_width = (len(classes) if classes else max(labels) + 1) if one_hot else None
+        self.encoded = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -66,7 +70,7 @@ class LabelledImages(Reader):
         try:
             with open(path, "rb", buffering=0) as file:
                 data = file.readall()
-            picture = in_mode(open_upright(data), "RGB")
+            picture = data if self.encoded else in_mode(open_upright(data), "RGB")
         except (OSError, FeedlineError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise FeedlineError(f"can't read {path!r}: {cause}. Replace the file, or use .skip_errors(n).") from None
@@ -90,9 +94,26 @@ class LabelledImages(Reader):
     def origin(self, index: int) -> str:
         return os.path.join(self.root, self.names[index])
 
+    def feeding(self, fn: Callable[..., Any], field: Any) -> Reader:
+        """Leave decoding to an image step, which decodes no more than it needs."""
+        if not isinstance(fn, Step) or field not in (0, None):
+            return self
+        reader = copy.copy(self)
+        reader.encoded = True
+        return reader
 
-def checked_classes(classes: Iterable[str]) -> list[str]:
-    names = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str | set | frozenset) else []
+
+def full_path(path: str | Path) -> str:
+    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+        raise UsageError(f"expected one local path, not {path!r:.200}. fl.read_files takes several, and URLs.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def checked_classes(classes: Iterable[str] | None) -> list[str] | None:
+    if classes is None:
+        return None
+    ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Set | Mapping)
+    names = list(classes) if ordered else []
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise UsageError(f"classes must be a list of distinct names, such as train.classes, not {classes!r:.200}")
     return [str(name) for name in names]
@@ -101,7 +122,8 @@ def checked_classes(classes: Iterable[str]) -> list[str]:
 def _visible(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            return sorted((entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name)
+            shown = (entry for entry in entries if not entry.name.startswith(".") and entry.name not in SYSTEM_FOLDERS)
+            return sorted(shown, key=lambda entry: entry.name)
     except OSError as error:
         raise UsageError(f"can't list the folder {folder!r}: {error.strerror}") from None
 
@@ -125,7 +147,7 @@ def scan_folder(root: str, classes: list[str] | None, one_hot: bool) -> Labelled
         names.extend(_pictures_under(root, folder, frozenset([os.path.realpath(root)])))
         if len(names) > before:
             counts[folder] = len(names) - before
-        elif classes is None and not folder.startswith("__"):
+        elif classes is None:
             log.warning("%r has no pictures, so it isn't a class. Pass classes=[...] to count it.", f"{root}/{folder}")
     if not counts:
         raise UsageError(
@@ -153,5 +175,4 @@ def image_folder(root: str | Path, *, classes: Sequence[str] | None = None, one_
     """
     from feedline.producer.sources import indexed
 
-    chosen = None if classes is None else checked_classes(classes)
-    return indexed(scan_folder(os.path.abspath(os.path.expanduser(root)), chosen, one_hot))
+    return indexed(scan_folder(full_path(root), checked_classes(classes), one_hot))
