@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, cast
 
+from feedline.producer.formats.export_note import check_complete
 from feedline.protocol.errors import FeedlineError, UsageError
 from feedline.protocol.extras import need
 
@@ -24,6 +25,8 @@ MAX_BRACE_NAMES = 10_000_000  # Far above any real count of shards.
 GZIP_MAGIC = b"\x1f\x8b\x08"
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+# What Spark and others leave beside data. Not every name with "_": cameras write _DSC0001.JPG.
+_MARKERS = ("_SUCCESS", "_temporary", "_metadata", "_common_metadata", "_delta_log", "__MACOSX")
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 log = logging.getLogger("feedline")
@@ -54,6 +57,8 @@ def expand(paths: Paths, suffixes: Sequence[str] | None = None) -> list[str]:
                 found += _expand_url(name, suffixes) if is_url(name) else _expand_local(name, suffixes)
     if not found:
         raise UsageError("the list of paths is empty. If it came from glob(), that pattern matches nothing.")
+    for folder in {file.rpartition("/")[0] for file in found if not is_url(file)}:
+        check_complete(folder)
     return found
 
 
@@ -82,7 +87,7 @@ def file_size(path: str) -> int:
 
 def relative_names(files: Sequence[str]) -> list[str]:
     """The files' names below their common folder, which are the same for a copy in another place."""
-    start = os.path.commonprefix(list(files)).rfind("/") + 1
+    start = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071 (commonpath would rewrite "://")
     return [file[start:] for file in files]
 
 
@@ -118,6 +123,7 @@ def _expand_local(name: str, suffixes: Sequence[str] | None) -> list[str]:
         path = os.path.abspath(name)
         return _choose(path, _walk(path), suffixes) if os.path.isdir(path) else [path]
     matches = sorted(os.path.abspath(match) for match in glob.glob(name, recursive=True))
+    matches = [match for match in matches if not os.path.basename(match).startswith(_MARKERS)]
     files = [match for match in matches if not os.path.isdir(match)]
     if not matches:
         raise FileError(f"no file matches {os.path.abspath(name)!r}")
@@ -138,8 +144,7 @@ def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 
 
 def _is_hidden(name: str) -> bool:
-    # Not every name with "_": cameras write _DSC0001.JPG.
-    return name.startswith((".", "_SUCCESS", "_temporary", "_metadata", "_common_metadata", "_delta_log", "__MACOSX"))
+    return name.startswith((".", *_MARKERS))
 
 
 def _choose(folder: str, files: Iterable[str], suffixes: Sequence[str] | None) -> list[str]:
@@ -172,7 +177,7 @@ def _expand_url(url: str, suffixes: Sequence[str] | None) -> list[str]:
     web = url.startswith(("http://", "https://"))  # There, "?" starts a query, and any page passes for a folder.
     if "*" in url.partition("?")[0] if web else glob.has_magic(path) and not filesystem.exists(path):
         found = sorted(name for name, facts in filesystem.glob(path, detail=True).items() if facts["type"] == "file")
-        found = [name for name in found if not name.rpartition("/")[2].startswith(".")]
+        found = [name for name in found if not _is_hidden(name.rpartition("/")[2])]
         if not found:
             raise FileError(f"no file matches {url!r}")
     elif url.endswith("/") if web else filesystem.info(path)["type"] == "directory":

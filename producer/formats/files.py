@@ -1,0 +1,50 @@
+"""Whole files as samples."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from typing import Any
+
+from feedline.producer.formats.images import Names
+from feedline.producer.formats.paths import Paths, expand, file_size, naming, open_binary, relative_names
+from feedline.producer.pipeline import Pipeline
+from feedline.producer.reader import Reader
+from feedline.producer.sources import indexed
+
+SIZES_IN_IDENTITY = 16  # Enough to tell apart two sets of files with the same names, without a stat for each.
+
+
+class Files(Reader):
+    """(path, bytes) for each of `files`."""
+
+    def __init__(self, files: list[str]) -> None:
+        self.paths = Names()
+        self.paths.extend(files)
+        self.digest = hashlib.sha256(os.fsencode("\0".join(relative_names(files)))).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.paths[index], self.contents(index)
+
+    def contents(self, index: int) -> bytes:
+        path = self.paths[index]
+        with open_binary(path) as file, naming(path):
+            return file.read()
+
+    def identity(self) -> Any:
+        probed = range(0, len(self), -(-len(self) // SIZES_IN_IDENTITY))
+        return [type(self).__name__, self.digest, [file_size(self.paths[index]) for index in probed]]
+
+    def origin(self, index: int) -> str:
+        return self.paths[index]
+
+
+def read_files(paths: Paths) -> Pipeline:
+    """(path, bytes) for each file, as it is stored. Indexed.
+
+    pictures = fl.read_files("unlabelled/**/*.jpg").map(fl.image.random_resized_crop(224), field=1)
+    """
+    return indexed(Files(expand(paths)))

@@ -1,0 +1,287 @@
+"""Parse a block of Example or SequenceExample messages into columns.
+
+numpy follows protobuf's wire format through all the records at once. It knows the encoding that protobuf's libraries
+write. A block with any other is first rewritten by the protobuf library, which also refuses what isn't a message.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.producer.formats.tfrecord_frames import Block, Offsets, at_each_byte
+from feedline.protocol.errors import FeedlineError
+from feedline.protocol.extras import need
+
+# An item for each record: one array, if they all hold equally many numbers. None stands for a missing feature.
+Column = NDArray[Any] | list[Any]
+
+FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A  # The tags of length-delimited fields 1, 2 and 3.
+
+
+class _Unusual(Exception):
+    """An encoding that protobuf's libraries don't write."""
+
+
+class _Fields(NamedTuple):
+    """Length-delimited fields, in the order of the data. `parents` numbers the message that each is in."""
+
+    parents: Offsets
+    tags: NDArray[np.uint8]
+    starts: Offsets
+    ends: Offsets
+
+
+@functools.cache
+def message_class() -> Any:
+    """tf.train.SequenceExample. An Example is one with only a context."""
+    descriptors = need("google.protobuf.descriptor_pb2", "formats")
+    schema = {
+        "BytesList": ["repeated bytes value"],
+        "FloatList": ["repeated float value"],
+        "Int64List": ["repeated int64 value"],
+        "Feature": ["oneof BytesList bytes_list", "oneof FloatList float_list", "oneof Int64List int64_list"],
+        "FeatureList": ["repeated Feature feature"],
+        "Features": ["map Feature feature"],
+        "FeatureLists": ["map FeatureList feature_list"],
+        "SequenceExample": ["optional Features context", "optional FeatureLists feature_lists"],
+    }
+
+    def add(message: Any, label: str, kind: str, name: str) -> None:
+        field = message.field.add(name=name, number=len(message.field) + 1)
+        field.label = field.LABEL_REPEATED if label in ("repeated", "map") else field.LABEL_OPTIONAL
+        if label == "map":
+            entry = message.nested_type.add(name=name.title().replace("_", "") + "Entry", options={"map_entry": True})
+            add(entry, "optional", "string", "key")
+            add(entry, "optional", kind, "value")
+            kind = entry.name
+        if label == "oneof":
+            field.oneof_index = 0
+        if kind.islower():
+            field.type = getattr(field, f"TYPE_{kind.upper()}")
+        else:
+            field.type_name = kind
+
+    file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in schema.items():
+        message = file.message_type.add(name=name, oneof_decl=[{"name": "kind"}] if name == "Feature" else [])
+        for field in fields:
+            add(message, *field.split())
+    pool = need("google.protobuf.descriptor_pool").DescriptorPool()
+    pool.Add(file)
+    return need("google.protobuf.message_factory").GetMessageClass(pool.FindMessageTypeByName("SequenceExample"))
+
+
+def parse(block: Block, names: Container[str] | None = None) -> dict[str, Column]:
+    """The block's features by name, or those among `names`."""
+    try:
+        return _Parser(block).columns(names)
+    except (_Unusual, UnicodeDecodeError):
+        return _Parser(_rewritten(block)).columns(names)
+
+
+def _rewritten(block: Block) -> Block:
+    records, message = [], message_class()()
+    for number, (start, end) in enumerate(zip(block.starts.tolist(), block.ends.tolist()), block.first):
+        try:
+            message.ParseFromString(block.data[start:end])
+        except need("google.protobuf.message").DecodeError:
+            message.Clear()
+        message.DiscardUnknownFields()
+        records.append(message.SerializeToString())
+        if end > start and not records[-1]:
+            raise FeedlineError(f"record {number:,} is neither an Example nor a SequenceExample")
+    edges = np.cumsum([0, *map(len, records)])
+    return Block(b"".join(records), edges[:-1], edges[1:], block.first)
+
+
+class _Parser:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.data = block.data
+        self.bytes = np.frombuffer(block.data, np.uint8)
+
+    def columns(self, names: Container[str] | None) -> dict[str, Column]:
+        count = len(self.block.starts)
+        maps = self._fields(self.block.starts, self.block.ends, SECOND)
+        columns: dict[str, Column] = {}
+        for tag, decode in ((FIRST, self._features), (SECOND, self._feature_lists)):
+            chosen = maps.tags == tag
+            entries = self._fields(maps.starts[chosen], maps.ends[chosen], FIRST)
+            pairs = self._fields(entries.starts, entries.ends, SECOND)
+            if len(pairs.tags) != 2 * len(entries.tags) or (pairs.parents[::2] != pairs.parents[1::2]).any():
+                raise _Unusual
+            if (pairs.tags[::2] != FIRST).any() or (pairs.tags[1::2] != SECOND).any():
+                raise _Unusual
+            records = maps.parents[chosen][entries.parents]
+            starts, ends = pairs.starts[1::2], pairs.ends[1::2]
+            for name, picked in self._by_key(pairs.starts[::2], pairs.ends[::2], count):
+                if names is None or name in names:
+                    if name in columns:
+                        raise FeedlineError(f"{name!r} names both a feature and a feature list")
+                    columns[name] = _spread(decode(starts[picked], ends[picked]), _once_each(records[picked]), count)
+        return dict(sorted(columns.items()))
+
+    def _fields(self, starts: Offsets, ends: Offsets, last_tag: int) -> _Fields:
+        """The fields of many messages. Each pass of the loop takes the next one from all that have more."""
+        parents = np.flatnonzero(starts < ends)
+        at, limits = starts[parents], ends[parents]
+        passes: list[Any] = []
+        while True:
+            tags = self.bytes[at]
+            at = at + 1
+            byte = self.bytes.take(at, mode="clip")
+            sizes = (byte & 0x7F).astype(np.int64)
+            for shift in (7, 14, 21, 28):
+                longer = byte >> 7
+                if not longer.any():
+                    break
+                at += longer
+                byte = self.bytes.take(at, mode="clip") * longer
+                sizes |= (byte & 0x7F).astype(np.int64) << shift
+            first = at + 1
+            at = first + sizes
+            if ((at > limits) | (tags & 7 != 2) | (tags < FIRST) | (tags > last_tag) | (byte > 0x7F)).any():
+                raise _Unusual
+            passes.append((parents, tags, first, at))
+            more = at < limits
+            if not more.any():
+                break
+            if not more.all():
+                parents, at, limits = parents[more], at[more], limits[more]
+        if len(passes) == 1:
+            return _Fields(*passes[0])
+        if len(passes[0][0]) == len(parents):
+            return _Fields(*(np.stack(part, axis=1).reshape(-1) for part in zip(*passes)))
+        joined = _Fields(*map(np.concatenate, zip(*passes)))
+        order = np.argsort(joined.parents, kind="stable")
+        return _Fields(*(part[order] for part in joined))
+
+    def _by_key(self, starts: Offsets, ends: Offsets, records: int) -> Iterator[tuple[str, Any]]:
+        """Each key of the maps, and an index that picks its entries."""
+        width, extra = divmod(len(starts), records)
+        groups: dict[bytes, Any] = {}
+        for slot in range(0 if extra else width):  # Records usually have the same keys in the same order.
+            key, picked = self.data[starts[slot] : ends[slot]], slice(slot, None, width)
+            if (ends[picked] - starts[picked] != len(key)).any():
+                break
+            if self._joined(starts[picked], ends[picked]).tobytes() != key * records:
+                break
+            groups[key] = picked
+        if len(groups) * records != len(starts):
+            groups = {}
+            for entry, key in enumerate(self._slices(starts, ends)):
+                groups.setdefault(key, []).append(entry)
+            groups = {key: np.array(entries) for key, entries in groups.items()}
+        return ((key.decode(), picked) for key, picked in groups.items())
+
+    def _feature_lists(self, starts: Offsets, ends: Offsets) -> Column:
+        steps = self._fields(starts, ends, FIRST)
+        lists = _split(self._features(steps.starts, steps.ends), np.bincount(steps.parents, minlength=len(starts)))
+        return lists if isinstance(lists, np.ndarray) else [_stacked(steps) if len(steps) else None for steps in lists]
+
+    def _features(self, starts: Offsets, ends: Offsets) -> Column:
+        kinds = self._fields(starts, ends, THIRD)
+        _once_each(kinds.parents)
+        column: list[Any] = [None] * len(starts)
+        for tag, decode in ((FIRST, self._strings), (SECOND, self._floats), (THIRD, self._integers)):
+            chosen = np.flatnonzero(kinds.tags == tag)
+            if len(chosen):
+                values = decode(self._fields(kinds.starts[chosen], kinds.ends[chosen], FIRST), len(chosen))
+                if len(chosen) == len(starts):
+                    return values
+                _spread(values, kinds.parents[chosen], len(starts), column)
+        return column
+
+    def _strings(self, values: _Fields, count: int) -> Column:
+        strings, counts = self._slices(values.starts, values.ends), np.bincount(values.parents, minlength=count)
+        if (counts == 1).all():
+            return strings
+        return [some[0] if len(some) == 1 else some or None for some in _split(strings, counts)]
+
+    def _floats(self, values: _Fields, count: int) -> Column:
+        counts = np.zeros(count, np.int64)
+        counts[_once_each(values.parents)], extra = np.divmod(values.ends - values.starts, 4)
+        if extra.any():
+            raise _Unusual
+        return _split(self._joined(values.starts, values.ends).view("<f4"), counts)
+
+    def _integers(self, values: _Fields, count: int) -> Column:
+        packed = self._joined(values.starts, values.ends)
+        sizes = np.zeros(count, np.int64)
+        sizes[_once_each(values.parents)] = values.ends - values.starts
+        if packed.max(initial=0) < 0x80:
+            return _split(packed.astype(np.int64), sizes)
+        edges = np.cumsum(sizes)
+        if (packed[edges[sizes > 0] - 1] > 0x7F).any():
+            raise _Unusual
+        lasts = np.flatnonzero(packed < 0x80)
+        return _split(_varints(packed, lasts), np.diff(np.searchsorted(lasts, edges), prepend=0))
+
+    def _slices(self, starts: Offsets, ends: Offsets) -> list[bytes]:
+        data = self.data
+        return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist())]
+
+    def _joined(self, starts: Offsets, ends: Offsets) -> NDArray[np.uint8]:
+        sizes = ends - starts
+        if len(sizes) and sizes[0] and (sizes == sizes[0]).all():
+            return at_each_byte(self.data, f"V{sizes[0]}")[starts].view(np.uint8)
+        if sizes.sum() > 32 * len(sizes):
+            return np.frombuffer(bytearray().join(self._slices(starts, ends)), np.uint8)
+        return self.bytes[np.repeat(ends - np.cumsum(sizes), sizes) + np.arange(sizes.sum())]
+
+
+def _varints(packed: NDArray[np.uint8], lasts: Offsets) -> NDArray[np.int64]:
+    """The numbers whose bytes end at `lasts`. Each byte holds seven bits, the lowest first."""
+    firsts = np.append(0, lasts[:-1] + 1)
+    longest = int((lasts - firsts).max()) + 1
+    if longest > 10:
+        raise _Unusual
+    # Take eight bytes from each start, keep the number's own, and close the gaps between pairs, fours and eights.
+    padded = np.append(packed, np.zeros(10, np.uint8))
+    numbers = at_each_byte(padded, "<u8")[firsts]
+    stops = ~numbers & np.uint64(0x8080_8080_8080_8080)
+    numbers &= stops ^ (stops - np.uint64(1))
+    for low, gap in ((0x007F_007F_007F_007F, 1), (0x0000_3FFF_0000_3FFF, 2), (0x0000_0000_0FFF_FFFF, 4)):
+        high = numbers >> np.uint64(gap)
+        high &= np.uint64(low << 7 * gap)
+        numbers &= np.uint64(low)
+        numbers |= high
+    for place in range(8, longest):
+        numbers |= ((padded[firsts + place] & 0x7F) * (lasts - firsts >= place)).astype(np.uint64) << np.uint64(
+            7 * place
+        )
+    return numbers.view(np.int64)
+
+
+def _once_each(parents: Offsets) -> Offsets:
+    if (parents[1:] == parents[:-1]).any():
+        raise _Unusual
+    return parents
+
+
+def _split(values: Column, counts: Offsets) -> Column:
+    if isinstance(values, np.ndarray) and (counts == counts[0]).all():
+        return values.reshape(len(counts), counts[0], *values.shape[1:])
+    ends = np.cumsum(counts).tolist()
+    return [values[start:end] for start, end in zip([0, *ends], ends)]
+
+
+def _spread(values: Column, places: Offsets, count: int, column: list[Any] | None = None) -> Column:
+    if len(places) == count:
+        return values
+    column = column or [None] * count
+    for place, value in zip(places.tolist(), values):
+        column[place] = value
+    return column
+
+
+def _stacked(steps: Column) -> Column:
+    """One record's steps as an array, whatever the steps of the records beside it are like."""
+    if isinstance(steps, list) and all(isinstance(step, np.ndarray) for step in steps):
+        return np.stack(steps) if len({(step.dtype, step.shape) for step in steps}) == 1 else steps
+    return steps
