@@ -69,11 +69,12 @@ def find_layout(block: bytes, path: str, options: Options) -> Layout:
     if not any(row.filled for row in rows):
         raise FileError(f"{path!r} is empty" + (f" after line {skip}" if skip else ""))
     width = _usual_width(rows)
+    has_header = options.header in (None, True)
     if options.skip is None:
-        rows = _below_title(rows, width)
+        rows = _below_title(rows, width, has_header)
     top, *body = (row for row in rows if row.filled)
     names = _names(top, body, width, path, options)
-    first_line = top.next_line if options.header in (None, True) else top.line
+    first_line = top.next_line if has_header else top.line
     spaced = delimiter != " " and f"{delimiter} " in text.split("\n")[top.line - skip - 1]
     cells = (cell for row in (top, *body) for cell in row.cells)
     return Layout(delimiter, names, first_line, options.decimal or _decimal_mark(cells, delimiter), spaced)
@@ -109,11 +110,11 @@ def _regularity(rows: list[_Row]) -> float:
     return several / widths.total()
 
 
-def _below_title(rows: list[_Row], width: int) -> list[_Row]:
+def _below_title(rows: list[_Row], width: int, has_header: bool) -> list[_Row]:
     """Leave out comments, and narrow lines that a blank one parts from the table."""
     start = 0
     for at, row in enumerate(rows):
-        is_narrow = row.filled < width if len(row.cells) != width else row.filled <= width // 2
+        is_narrow = row.filled < width if len(row.cells) != width else has_header and row.filled <= width // 2
         if not row.filled or (at == start and is_narrow and row.cells[0].startswith("#")):
             start = at + 1
         elif not is_narrow:
@@ -126,7 +127,7 @@ def _names(top: _Row, body: list[_Row], width: int, path: str, options: Options)
         return [f"f{place}" for place in range(len(top.cells))]
     if not (options.header is None or options.header is True):
         return list(options.header)
-    names = top.cells
+    names = [top.cells[0].removeprefix("# "), *top.cells[1:]]  # As np.savetxt starts a header.
     if len(names) == width - 1 and not any(row.cells[-1] for row in body):  # Only the rows end in a separator.
         names = [*names, ""]
     where = f"line {top.line} of {path!r} ({listed(top.cells[:8])})"

@@ -109,10 +109,10 @@ class _JsonLines(Format):
         for key, item in row.items():
             before = self._kinds.get(key)
             self._kinds[key] = _widened(before, item, 1)
-            is_chosen = self.selection.wanted is None or key in self.selection.wanted
-            if self._kinds[key] == MIXED and before in NUMBERS and is_chosen:
+            is_new_mix = self._kinds[key] == MIXED and before in (*NUMBERS, "string", "bool")
+            if is_new_mix and key in (self.selection.wanted or row):
                 warnings.warn(
-                    f"line {line:,} of {path!r} has {item!r:.40} for {key!r}, which held numbers until then. "
+                    f"line {line:,} of {path!r} has {item!r:.40} for {key!r}, which was {before} until then. "
                     "Its values stay as they are written, so convert them with map before batching.",
                     stacklevel=1,
                 )

@@ -240,6 +240,8 @@ def test_a_bad_csv_names_the_cause(saved, contents, options, cause, small_blocks
         ("s\nx;y\nz\nw\n", {"columns": "s"}, ["x;y", "z", "w"]),
         ("#,name\n1,x\n", {}, [{"#": 1, "name": "x"}]),
         ("a,b\n", {}, []),
+        ("# a,b\n1,2\n", {}, [{"a": 1, "b": 2}]),
+        ("1.5,,\n\n1,2,3\n", {"header": False}, [[1.5, "nan", "nan"], [1, 2, 3]]),
         ("t\n2024-01-02T03:00:00+01:00\n", {"columns": "t"}, [datetime.datetime(2024, 1, 2, 2)]),
     ],
 )
@@ -313,7 +315,8 @@ def test_nested_json_lists_are_the_same_however_they_are_read(saved, small_block
         ('[\n {"a": 1}\n]', "line 1 of .*several lines"),
         ('[{"a": 1}, {"a": 2}]', "one row"),
         ('{"a": 1}\n[1]', "line 2 .*some lines are objects"),
-        ('{"a": 1}\n{"a": "n/a"}', "line 2 .*held numbers"),
+        ('{"a": 1}\n{"a": "n/a"}', "line 2 .*was int64"),
+        ('{"a": "n/a"}\n{"a": 1}', "line 2 .*was string"),
         ('{"a": "\\ud83d"}', "line 1 .*surrogates"),
         ("[" * 100_000, "line 1 .*recursion"),
         ("\n", "is empty"),
