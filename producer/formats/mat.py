@@ -1,11 +1,10 @@
-"""Read MATLAB's .mat files: versions 4 to 7 through SciPy, and 7.3, which is HDF5."""
+"""Read MATLAB's .mat files: versions 4 to 7, and 7.3, which is HDF5."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ from numpy.typing import NDArray
 
 from feedline.producer.formats import hdf5
 from feedline.producer.formats.columns import Columns, Selection, listed
-from feedline.producer.formats.columns_arrays import TILE_BYTES, Array, ArrayFiles, Take, Unpacker
-from feedline.producer.formats.numpy import map_npy
+from feedline.producer.formats.columns_arrays import Array, ArrayFiles, Take, Unpacker
+from feedline.producer.formats.mat_v5 import find_dense
 from feedline.producer.formats.paths import FileError, Paths, expand, open_binary
 from feedline.producer.sources import indexed
 from feedline.protocol.errors import FeedlineError, UsageError
@@ -73,23 +72,13 @@ def _prepare_hdf5(path: str, name: str, axis: int, unpacker: Unpacker) -> Array:
 
 
 def _prepare_classic(path: str, name: str, axis: int, unpacker: Unpacker) -> Array:
-    with _opened(path) as file:
-        kind = next(kind for found, _, kind in need("scipy.io", "formats").whosmat(file) if found == name)
-
-    def write(target: str) -> None:
-        value = _load(path, name)
-        with open(target, "wb") as saved:
-            if isinstance(value, np.ndarray):  # Else it is sparse, which `whosmat` doesn't say of logicals.
-                value = value.transpose(_rows_first(value.ndim, axis, name))
-                np.lib.format.write_array_header_2_0(
-                    saved, {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
-                )
-                for rows in np.array_split(value, 1 + value.nbytes // TILE_BYTES):
-                    saved.write(rows.tobytes())
-
-    if kind in NUMBERS and os.path.getsize(saved := unpacker.scratch.entry(f"{path}:{name}", write)):
-        return map_npy(f"{path}:{name}", saved, 0, unpacker)
-    return _Loaded.of(path, name, axis)
+    with _opened(path, name) as file:
+        dense = find_dense(file, name)
+        if dense is None:
+            return _Loaded.of(path, name, axis)
+        axes = _rows_first(len(dense.shape), axis, name)
+        shape = tuple(dense.shape[one] for one in axes)
+        return unpacker.copy(f"{path}:{name}", shape, dense.dtype, functools.partial(dense.copy, path, axes))
 
 
 def _rows_first(ndim: int, axis: int, name: str) -> list[int]:
@@ -102,7 +91,7 @@ def _rows_first(ndim: int, axis: int, name: str) -> list[int]:
 
 @dataclass(frozen=True)
 class _Loaded:
-    """Text, cells, structs or a sparse matrix, which each process holds in memory."""
+    """A variable that each process holds in memory: text, cells, structs, a sparse matrix, or one of version 4."""
 
     path: str
     name: str
@@ -127,7 +116,7 @@ class _Loaded:
 
 def _load(path: str, name: str) -> Any:
     """A variable as a sparse matrix, or as an array of numbers, of strings, of cells' contents or of dicts."""
-    with _opened(path) as file:
+    with _opened(path, name) as file:
         if _is_hdf5(file):
             with hdf5.open_file(path) as variables:
                 return _from_hdf5(variables[name])
@@ -246,15 +235,16 @@ def _is_hdf5(file: BinaryIO) -> bool:
 
 
 def _unreadable(what: str) -> TypeError:
-    return TypeError(f"a variable holds {what}, which only MATLAB can read. Leave it out with columns=[...]")
+    return TypeError(f"it holds {what}, which only MATLAB can read. Leave it out with columns=[...]")
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[BinaryIO]:
+def _opened(path: str, name: str = "") -> Iterator[BinaryIO]:
     with open_binary(path, decompress=True) as file:
         try:
             yield file
         except (FeedlineError, MemoryError):
             raise
         except Exception as error:  # SciPy meets damage with errors of a dozen kinds.
-            raise FileError(f"can't read {path!r} as a MAT-file: {error}") from error
+            what = f"the variable {name!r} of {path!r}" if name else f"{path!r} as a MAT-file"
+            raise FileError(f"can't read {what}: {error}") from error

@@ -41,7 +41,7 @@ def _survey(path: str, unpacker: Unpacker) -> dict[str, Callable[[], Array]]:
         local = _copy(path, unpacker, lambda: open_binary(path, decompress=True))
     with _damage(path), open(local, "rb") as file:
         if file.read(2) != b"PK":
-            return {UNNAMED: functools.partial(map_npy, path, local, 0, unpacker)}
+            return {UNNAMED: functools.partial(_array, path, local, 0, unpacker)}
         with zipfile.ZipFile(file) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
             return {
@@ -55,16 +55,16 @@ def _member(path: str, local: str, member: zipfile.ZipInfo, unpacker: Unpacker) 
     name = f"{path}:{member.filename}"
     with _damage(path), open(local, "rb") as file, zipfile.ZipFile(file) as archive:
         if member.compress_type != zipfile.ZIP_STORED:
-            return map_npy(name, _copy(name, unpacker, lambda: archive.open(member)), 0, unpacker)
+            return _array(name, _copy(name, unpacker, lambda: archive.open(member)), 0, unpacker)
         with archive.open(member) as contents:
             while contents.read(COPY_BYTES):  # The checksum is verified at the end.
                 pass
         file.seek(member.header_offset)
         skipped = sum(ZIP_LOCAL_HEADER.unpack(file.read(ZIP_LOCAL_HEADER.size)))
-        return map_npy(name, local, file.tell() + skipped, unpacker)
+        return _array(name, local, file.tell() + skipped, unpacker)
 
 
-def map_npy(name: str, local: str, start: int, unpacker: Unpacker) -> Array:
+def _array(name: str, local: str, start: int, unpacker: Unpacker) -> Array:
     """The array whose .npy header is at `start` in the file `local`. Errors call it `name`."""
     with _damage(name), open(local, "rb") as file:
         file.seek(start)

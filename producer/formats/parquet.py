@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from urllib.parse import unquote
 from feedline.producer.formats.columns import Columns, Selection
 from feedline.producer.formats.columns_arrow import arrow, is_list
 from feedline.producer.formats.columns_tables import Format, read_tables
-from feedline.producer.formats.paths import FileError, Paths, expand, open_binary, relative_names
+from feedline.producer.formats.paths import FileError, Paths, expand, is_url, open_binary, relative_names
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
@@ -20,6 +21,7 @@ SHARD_BYTES = 128 << 20  # A stream's shard is whole row groups, at least this m
 TABLE_BYTES = 1 << 20
 TABLE_ROWS = 8192  # The footer gives sizes after encoding, and repeated values take many times as much when read.
 READ_BYTES = 1 << 16  # Buffered for each column. With no buffer, Arrow reads a column's whole row group at once.
+REMOTE_READ_BYTES = 1 << 20
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -131,8 +133,13 @@ def _partitions(files: list[str]) -> dict[str, dict[str, Any]]:
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[Any]:
-    options = {"buffer_size": READ_BYTES, "pre_buffer": False, "page_checksum_verification": True}
-    with open_binary(path, decompress=True) as file:
+    options = {
+        "buffer_size": REMOTE_READ_BYTES if is_url(path) else READ_BYTES,
+        "pre_buffer": False,
+        "page_checksum_verification": True,
+    }
+    source: Any = open_binary(path)
+    with io.BufferedReader(source.detach()) as file:  # A URL's large buffer would be refilled at each change of column.
         try:
             yield arrow("parquet").ParquetFile(file, **options)
         except (OSError, UnicodeError, arrow().ArrowException) as error:

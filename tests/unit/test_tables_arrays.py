@@ -1,5 +1,6 @@
 """read_numpy, read_hdf5 and read_mat, and the scratch files behind them."""
 
+import functools
 import gc
 import gzip
 import os
@@ -227,7 +228,10 @@ def write_mat73(path, variables):
             put(file, name, value)
 
 
-@pytest.mark.parametrize("write", [scipy.io.savemat, write_mat73])
+MAT_WRITERS = [scipy.io.savemat, functools.partial(scipy.io.savemat, do_compression=True), write_mat73]
+
+
+@pytest.mark.parametrize("write", MAT_WRITERS)
 def test_mat_rows_along_any_axis(write, either_way):
     write("a.mat", {"x": X, "y": Y[:, None]})
     assert_shuffles_to(read_mat("a.mat"))
@@ -238,7 +242,7 @@ def test_mat_rows_along_any_axis(write, either_way):
         read_mat("b.mat", axis=2)
 
 
-@pytest.mark.parametrize("write", [scipy.io.savemat, write_mat73])
+@pytest.mark.parametrize("write", MAT_WRITERS)
 def test_mat_classes(write, either_way):
     cells = np.empty((2, 1), object)
     cells[:, 0] = ["é", {"z": np.array([[1j]]), "ok": np.array([[True]])}]
@@ -249,6 +253,15 @@ def test_mat_classes(write, either_way):
         {"b": np.array([True]), "z": np.array([1 + 2j]), "s": np.array([0, 1.5]), "c": ["é"]}
     )
     assert plainly(second["c"]) == [{"z": [[1j]], "ok": [[True]]}]
+
+
+def test_a_damaged_mat_variable_is_refused():
+    scipy.io.savemat("a.mat", {"x": np.random.default_rng(0).integers(0, 256, (90_000, 1), "u1")}, do_compression=True)
+    with open("a.mat", "r+b") as file:
+        file.seek(80_000)
+        file.write(b"damage")
+    with pytest.raises(FeedlineError, match=r"a\.mat.*incorrect data check"):
+        read_mat("a.mat")
 
 
 def test_a_copy_is_shared_and_goes_with_its_last_user(scratch):

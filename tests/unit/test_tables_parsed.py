@@ -8,6 +8,7 @@ import gzip
 import io
 import json
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -132,6 +133,14 @@ def test_bad_parquet_files_are_named(tmp_path, saved, stream):
         pq.write_table(pa.table(columns), tmp_path / "b")
         with pytest.raises(FeedlineError, match=f"/b'.*{cause}"):
             read_parquet([tmp_path / "a", tmp_path / "b"], stream=stream)
+
+
+def test_urls(tmp_path, stream):
+    pq.write_table(pa.table({"a": [1, 2]}), tmp_path / "a")
+    contents = {read_parquet: (tmp_path / "a").read_bytes(), read_csv: b"a\n1\n2", read_jsonl: b'{"a":1}\n{"a":2}'}
+    for read, data in contents.items():
+        fsspec.filesystem("memory").pipe(f"{tmp_path}/a", data)
+        assert rows(read(f"memory://{tmp_path}/a", stream=stream)) == [{"a": 1}, {"a": 2}]
 
 
 def test_only_small_files_are_indexed_unasked(saved, monkeypatch):
