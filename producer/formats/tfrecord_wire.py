@@ -159,7 +159,7 @@ class _Parser:
             return _Fields(*(np.stack(part, axis=1).reshape(-1) for part in zip(*passes)))
         joined = _Fields(*map(np.concatenate, zip(*passes)))
         order = np.argsort(joined.parents, kind="stable")
-        return _Fields(*(part[order] for part in joined))
+        return _Fields._make(part[order] for part in joined)
 
     def _by_key(self, starts: Offsets, ends: Offsets, records: int) -> Iterator[tuple[str, Any]]:
         """Each key of the maps, and an index that picks its entries."""
@@ -237,25 +237,19 @@ class _Parser:
 
 def _varints(packed: NDArray[np.uint8], lasts: Offsets) -> NDArray[np.int64]:
     """The numbers whose bytes end at `lasts`. Each byte holds seven bits, the lowest first."""
-    firsts = np.append(0, lasts[:-1] + 1)
-    longest = int((lasts - firsts).max()) + 1
-    if longest > 10:
-        raise _Unusual
-    # Take eight bytes from each start, keep the number's own, and close the gaps between pairs, fours and eights.
-    padded = np.append(packed, np.zeros(10, np.uint8))
-    numbers = at_each_byte(padded, "<u8")[firsts]
-    stops = ~numbers & np.uint64(0x8080_8080_8080_8080)
-    numbers &= stops ^ (stops - np.uint64(1))
-    for low, gap in ((0x007F_007F_007F_007F, 1), (0x0000_3FFF_0000_3FFF, 2), (0x0000_0000_0FFF_FFFF, 4)):
-        high = numbers >> np.uint64(gap)
-        high &= np.uint64(low << 7 * gap)
-        numbers &= np.uint64(low)
-        numbers |= high
-    for place in range(8, longest):
-        numbers |= ((padded[firsts + place] & 0x7F) * (lasts - firsts >= place)).astype(np.uint64) << np.uint64(
-            7 * place
-        )
-    return numbers.view(np.int64)
+    padded = np.append(np.zeros(10, np.uint8), packed)
+    numbers: NDArray[Any] = packed.take(lasts).astype(np.uint32)  # Narrow for as long as that holds them.
+    longer = np.ones(len(lasts), np.uint8)
+    for back in range(1, 11):
+        byte = padded[10 - back :].take(lasts, mode="clip")
+        longer &= byte >> 7
+        if not longer.any():
+            return numbers.astype(np.int64)
+        if back == 4:
+            numbers = numbers.astype(np.uint64)
+        numbers <<= longer * 7
+        numbers |= (byte & 0x7F) * longer
+    raise _Unusual
 
 
 def _once_each(parents: Offsets) -> Offsets:
