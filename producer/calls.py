@@ -23,6 +23,7 @@ def on_field(fn: Callable[[Any], Any], field: Any) -> Callable[[Sample], Sample]
         return fn
 
     def call(sample: Sample) -> Sample:
+        changed: Any
         kind = kind_of(sample)
         key = sample._fields.index(field) if kind == "named" and field in sample._fields else field
         if kind == "dict" and key in sample:

@@ -89,7 +89,7 @@ def die_for(generator: Any) -> Die | None:
             lambda: bits.state,
             lambda state: setattr(bits, "state", state),
         )
-    if isinstance(generator, getattr(sys.modules.get("torch"), "Generator", ())):
+    if type(generator) is getattr(sys.modules.get("torch"), "Generator", None):
         return Die(
             lambda base, at: generator.manual_seed((base + at * _ODD) & 0xFFFFFFFF),
             lambda: generator.get_state().numpy().tobytes(),

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from feedline.producer.board import Board
 from feedline.producer.maker import Maker, Request, RowMaker
-from feedline.producer.node import Node
 from feedline.producer.rows import Rows
 from feedline.producer.running import TaskMaker
 from feedline.producer.tasks import Tasks
@@ -23,16 +22,15 @@ from feedline.protocol.table import Table
 _ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belong to the whole process.
 
 
-def maker_for(node: Node, board: Board) -> Maker:
-    if isinstance(node, Rows):
-        return RowMaker(node, board)
-    assert isinstance(node, Tasks)
-    return TaskMaker(node, board)
+def maker_for(node: Rows | Tasks, board: Board, *, whole: bool = False) -> Maker:
+    maker = RowMaker(node, board) if isinstance(node, Rows) else TaskMaker(node, board)
+    maker.whole = whole
+    return maker
 
 
-def local_blocks(node: Node, planner: Planner) -> Iterator[Block]:
+def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -> Iterator[Block]:
     """The planner's blocks, filled, epoch after epoch."""
-    maker, pool, order = maker_for(node, Board()), BufferPool(), planner.order
+    maker, pool, order = maker_for(node, Board(), whole=whole), BufferPool(), planner.order
     chunks: dict[LaneId, list[tuple[Extent, Table]]] = {}
     chunk_rows = 1
     while not planner.stopped:
@@ -54,7 +52,7 @@ def local_blocks(node: Node, planner: Planner) -> Iterator[Block]:
                 by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
                 by_bytes = BLOCK_BYTES / max(1, planner.row_bytes) / min(lanes, 4)
                 chunk_rows = int(min(by_time, by_bytes, 8 * max(rows, chunk_rows), MAX_CHUNK_ROWS))
-            planner.learn(lane, extent, node.name(lane.task, lane.epoch) if isinstance(node, Tasks) else "")
+            planner.learn(lane, extent, maker.name(lane))
             chunks.setdefault(lane, []).append((extent, table))
             continue
         _fill(block, chunks, pool)
@@ -83,7 +81,7 @@ def _fill(block: Block, chunks: dict[LaneId, list[tuple[Extent, Table]]], pool: 
     block.table = gather.finish(block.permutation)
 
 
-def first_epoch(node: Node, order: Order, cut: Cut) -> Iterator[Block]:
+def first_epoch(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
     for block in local_blocks(node, Planner(order, cut, Cursor(), Cursor().params)):
         yield block
         if block.error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
+from msgspec.structs import replace
 
 from feedline.producer.board import READS, ROW, Board
 from feedline.producer.context import Context, Dice, derive, within
@@ -19,7 +20,7 @@ from feedline.producer.rows import Rows
 from feedline.protocol.dtypes import Array
 from feedline.protocol.limits import CHUNK_S
 from feedline.protocol.order import Extent, Failure, LaneId
-from feedline.protocol.table import Allocator, Table
+from feedline.protocol.table import Allocator, Ragged, Table
 from feedline.protocol.tree import concat
 from feedline.protocol.values import Sample
 
@@ -47,6 +48,7 @@ class Maker:
     def __init__(self, node: Node, board: Board) -> None:
         self.board = board
         self.packer = Packer()
+        self.whole = False  # Whether rows are whole batches.
         self._kept = kept_generators([(traits.order, traits.code) for traits in (n.traits() for n in node.walk())])
         self.dice = Dice(self._kept)
         seeds = (getattr(getattr(part, "blend", part), "seed", None) for part in node.walk())
@@ -55,14 +57,18 @@ class Maker:
     def make(self, request: Request) -> tuple[Extent, Table]:
         while True:
             self.board.cells[READS] += 1
-            result = self._make(request)
+            extent, table = self._make(request)
             if self.dice.knows_torch or "torch" not in sys.modules:
-                return result
+                return (replace(extent, samples=_samples_in(table)) if self.whole else extent), table
             self.dice = Dice(self._kept)  # User code has just imported torch, and may have drawn from it unseeded.
             self.forget(None)
 
     def _make(self, request: Request) -> tuple[Extent, Table]:
         raise NotImplementedError
+
+    def name(self, lane: LaneId) -> str:
+        """What to call the lane if it turns out not to repeat."""
+        return ""
 
     def forget(self, lane: LaneId | None, row: int | None = None) -> None:
         """Let go of what is kept for a row of a lane, for all its rows, or for all lanes."""
@@ -76,6 +82,14 @@ class Maker:
                 size *= 2
 
         return self.packer.pack(chain.from_iterable(runs()), request.rows, request.most_bytes, request.empty)
+
+
+def _samples_in(batches: Table) -> tuple[int, ...]:
+    """The length of each row's first array."""
+    for kind, column in zip(batches.form.leaves(), batches.columns):
+        if kind in ("array", "tensor", "python") and (shapes := Ragged.of(column).shapes).shape[1]:
+            return tuple(shapes[:, 0].tolist())
+    return (1,) * batches.rows
 
 
 def failure_from(error: BaseException, origin: Callable[[], str]) -> Failure:
@@ -128,7 +142,9 @@ class RowMaker(Maker):
         key, began = derive(self.seed, request.lane.epoch), time.perf_counter()
         while True:
             unused = [name for name in self.dice.all if name not in self._drawn]
-            samples = chain.from_iterable(map(self._node.samples, [at], [request.lane.epoch]))  # Errors come lazily.
+            samples: Iterator[Sample] = chain.from_iterable(
+                map(self._node.samples, [at], [request.lane.epoch])
+            )  # Errors come lazily.
             if not self._fast or self.board.careful:
                 result = self.pack(self._seeded(samples, request, self.dice.seeder(key), unused), request)
                 break

@@ -34,7 +34,7 @@ def permutation(length: int, key: int) -> Array:
 def permute(positions: Array, length: int, key: int) -> Array:
     """Where `positions` go in the permutation of range(length) that `key` picks."""
     if length <= _SORTED_ROWS:
-        return permutation(length, key)[positions]  # type: ignore[no-any-return]
+        return permutation(length, key)[positions]
     if 0 < len(positions) < _PAGE_ROWS // 4:
         page = int(positions.min()) // _PAGE_ROWS
         if page == positions.max() // _PAGE_ROWS:

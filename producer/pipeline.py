@@ -160,7 +160,7 @@ class Pipeline:
     def __iter__(self) -> Iterator[Any]:
         unpacker = Unpacker("the pipeline", self.batch_size is not None, self.pad)
         for block in first_epoch(self.node, self.order, Cut(self.batch_size or 1)):
-            unpacker.report_skips(block)
+            unpacker.report_losses(block)
             try:
                 yield from unpacker.items(block)
             except RowsDisagree as error:
@@ -231,7 +231,5 @@ class Pipeline:
 
     def _rows_only(self, step: str) -> Pipeline:
         if self.batch_size or self.whole:
-            raise UsageError(
-                f"{step} works on samples, and this pipeline is already in batches. Put {step} in their place, or before."
-            )
+            raise UsageError(f"{step} works on samples, and this pipeline is already in batches. Put it first.")
         return self

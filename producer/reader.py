@@ -29,7 +29,7 @@ class Reader(ABC):
         """Plain data that changes when the rows or their order do, and is the same for a copy in another folder."""
 
     def columns(self, indices: NDArray[np.int64]) -> Any:
-        """Those rows, in that order, in a sample's nesting. Each leaf is an array or a list with an item for each row."""
+        """Those rows in a sample's nesting. Each leaf is an array or a list, with an item for each row."""
         raise NotImplementedError
 
     def origin(self, index: int) -> str:

@@ -233,7 +233,7 @@ class Sampled(Reordered):
             if len(self._epochs) > EPOCHS_AHEAD:
                 del self._epochs[next(iter(self._epochs))]
             self._epochs[epoch] = drawn
-        return self._epochs[epoch][at]  # type: ignore[no-any-return]
+        return self._epochs[epoch][at]
 
     def _draw(self, epoch: int) -> Array:
         dice = Dice(kept_generators(self.sampler))

@@ -14,6 +14,7 @@ import numpy as np
 from feedline.producer.board import ROW, Board
 from feedline.producer.context import Context, derive, within
 from feedline.producer.maker import Fatal, Maker, Request, failure_from, rows_that_fit
+from feedline.producer.node import sendable
 from feedline.producer.steps import Step
 from feedline.producer.tasks import Guard, Tasks, Trail
 from feedline.protocol.order import Extent, Failure, LaneId, Skip
@@ -35,6 +36,9 @@ class TaskMaker(Maker):
         self.guard_numbers: dict[Guard, int] = {guard: number for number, guard in enumerate(guards)}
         self._suspended: dict[LaneId, dict[int, _Run]] = {}  # Then by the next row that each will give.
 
+    def name(self, lane: LaneId) -> str:
+        return sendable(self.node.name(lane.task, lane.epoch), 300)
+
     def forget(self, lane: LaneId | None, row: int | None = None) -> None:
         if lane is None:
             self._suspended.clear()
@@ -48,7 +52,7 @@ class TaskMaker(Maker):
         lane = request.lane
         row = max((row for row in self._suspended.get(lane, ()) if row <= request.start), default=None)
         if row is None:
-            run = (_TableRun if self.node.columnar else _SampleRun)(self, request)
+            run: _Run = (_TableRun if self.node.columnar else _SampleRun)(self, request)
         else:
             run = self._suspended[lane][row]
             self.forget(lane, row)

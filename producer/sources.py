@@ -56,7 +56,7 @@ def sharded(fn: Any, shards: Iterable[Any] | int, *, interleave: int = 4, parall
 def sharded_columns(
     fn: Callable[[Any], Iterable[Any]], shards: Iterable[Any], *, interleave: int = 4, parallel: int = DEFAULT_PARALLEL
 ) -> Pipeline:
-    """Like `sharded`, but `fn` yields many rows at a time: a sample's nesting, with an array or a list for each leaf."""
+    """Like `sharded`, but `fn` yields many rows at a time: a sample's nesting with an array or a list at each leaf."""
     return _shards(fn, shards, interleave, parallel, blocks=True)
 
 
@@ -112,7 +112,7 @@ def concat(*pipelines: Pipeline) -> Pipeline:
 def mix(
     pipelines: Sequence[Pipeline], weights: Sequence[float] | None = None, *, size: int | None = None, seed: int = 0
 ) -> Pipeline:
-    """Rows from the pipelines in proportion to `weights`: `size` of them, repeating sources as needed, or until one ends."""
+    """Rows in proportion to `weights`: `size` of them, repeating sources as needed, or else until one ends."""
     nodes, whole = _inputs("mix", pipelines)
     shares = [1.0] * len(nodes) if weights is None else list(weights)
     valid = all(isinstance(share, Real) and 0 <= float(share) < math.inf for share in shares)

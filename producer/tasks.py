@@ -304,7 +304,7 @@ class TorchShards:
 
     @contextmanager
     def _as_worker(self, shard: int) -> Iterator[None]:
-        worker = sys.modules["torch.utils.data._utils.worker"]
+        worker: Any = sys.modules["torch.utils.data._utils.worker"]
         outer = worker._worker_info
         worker._worker_info = worker.WorkerInfo(id=shard, num_workers=self.count, seed=shard, dataset=self.dataset)
         try:

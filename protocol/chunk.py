@@ -83,11 +83,13 @@ def _check_form(form: Form, depth: int) -> None:
         _check_form(child, depth + 1)
 
 
-def checked_ragged(shapes: Array, data: Array) -> Ragged:
-    sizes = shapes.astype(np.float64).prod(axis=1)  # Integers would wrap.
-    if not 0 < shapes.shape[1] < 32 or shapes.min(initial=0) < 0 or sizes.sum() != len(data):
-        raise ProtocolError("a damaged chunk: a column's shapes don't add up to its data")
-    return Ragged(shapes, data)
+def check_shapes(table: Table) -> None:
+    for column in table.columns:
+        if isinstance(column, Ragged):
+            shapes = column.shapes
+            sizes = shapes.astype(np.float64).prod(axis=1)  # Integers would wrap.
+            if not 0 < shapes.shape[1] < 32 or shapes.min(initial=0) < 0 or sizes.sum() != len(column.data):
+                raise ProtocolError("a damaged chunk: a column's shapes don't add up to its data")
 
 
 def aligned(size: int) -> int:
@@ -151,5 +153,7 @@ def read_chunk(memory: Array) -> Table:
         except (TypeError, ValueError):
             raise ProtocolError("a damaged chunk: a column lies outside it") from None
         # The shapes are copied because the holder may reuse the memory after they are checked.
-        columns.append(arrays[0] if len(arrays) == 1 else checked_ragged(arrays[0].copy(), arrays[1]))
-    return Table(layout.form, columns, layout.rows)
+        columns.append(arrays[0] if len(arrays) == 1 else Ragged(arrays[0].copy(), arrays[1]))
+    table = Table(layout.form, columns, layout.rows)
+    check_shapes(table)
+    return table

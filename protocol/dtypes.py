@@ -33,7 +33,8 @@ def named(name: str) -> Dtype:
     if name in ML_DTYPES:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        dtype: Dtype = np.dtype(getattr(ml_dtypes, name))
+        return dtype
     if not _NUMPY.fullmatch(name):
         raise ProtocolError(f"unknown dtype {name[:40]!r}")
     return np.dtype(name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from feedline.protocol.chunk import Layout, checked_ragged
+from feedline.protocol.chunk import Layout
 from feedline.protocol.dtypes import Array, Dtype, named
 from feedline.protocol.table import Allocator, Column, Ragged, Selection, Table, select_column
 from feedline.protocol.tree import concat, concat_columns
@@ -56,11 +56,7 @@ class Gather:
                 columns.append(Ragged(*(np.empty(buffer.shape, named(buffer.dtype)) for buffer in buffers)))
         return Table(layout.form, columns, layout.rows)
 
-    def keep(self, at: int, part: Table, *, check: bool = False) -> None:
-        if check:
-            for column in part.columns:
-                if isinstance(column, Ragged):
-                    checked_ragged(column.shapes, column.data)
+    def keep(self, at: int, part: Table) -> None:
         self._parts[at] = part
 
     def finish(self, order: Array | None) -> Table:

@@ -105,6 +105,7 @@ class Extent(Struct, frozen=True, array_like=True):
     # Unless the lane is plain: a digest of all that its generator has done, before each row and after the last.
     marks: bytes = b""
     skips: tuple[Skip, ...] = ()
+    samples: tuple[Count, ...] = ()  # In each row, if rows are whole batches.
 
     @property
     def reach(self) -> int:

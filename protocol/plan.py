@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Block:
     start: Cursor
     lanes: dict[int, Extent]
     step_rows: list[int] = field(default_factory=list)  # For all ranks together.
+    step_samples: list[int] = field(default_factory=list)  # The same, unless rows are whole batches.
     bounds: list[int] = field(default_factory=lambda: [0])  # Of this rank's batches in `table`.
     spans: list[Span] = field(default_factory=list)
     permutation: Array | None = None  # From the order of `spans` to the order of the steps.
@@ -45,6 +46,8 @@ class Block:
     passed_over: int = 0  # Rows that a resume left, being fewer than the ranks.
     skips: list[Skip] = field(default_factory=list)
     table: Table = field(default_factory=lambda: NO_ROWS)
+    begun: bool = False  # Set by the loader when it takes the block,
+    used: bool = False  # and when it is done with it.
 
     @property
     def steps(self) -> int:
@@ -98,7 +101,7 @@ class Planner:
         return self._known.get(lane[:2], {}).get(lane.task)
 
     def learn(self, lane: LaneId, new: Extent, name: str = "") -> bool:
-        """Take in a chunk, unless rows before it are still unknown. Raises Mismatch if it contradicts an earlier one."""
+        """Take in a chunk, unless rows before it are unknown. Raises Mismatch if it contradicts an earlier one."""
         if lane.epoch < self.cursor.epoch:
             return True
         lanes = self._known.setdefault(lane[:2], {})
@@ -114,7 +117,8 @@ class Planner:
             start = next((row for task, row in self._walk.open if task == lane.task), start)
         marks = old.marks_between(start, old.stop) + new.marks_between(old.stop + 1, new.stop)
         skips = (*(s for s in old.skips if start <= s.row < old.stop), *(s for s in new.skips if s.row >= old.stop))
-        lanes[lane.task] = Extent(start, new.stop, new.last, new.failure, marks, skips)
+        samples = old.samples[start - old.start :] + new.samples[old.stop - new.start :]
+        lanes[lane.task] = Extent(start, new.stop, new.last, new.failure, marks, skips, samples)
         return True
 
     def blocked_at(self) -> tuple[LaneId, int]:
@@ -127,7 +131,7 @@ class Planner:
         return max(1, min(int(BLOCK_BYTES / step_bytes), MAX_BLOCK_STEPS, 2**18 // self.cut.full))
 
     def next_block(self, most_steps: int) -> Block | None:
-        """The next steps, or None until more is known. Every rank waits for all of a step, so all fail at the same one."""
+        """The next steps, or None until more is known. Each rank waits for all of a step, so all fail together."""
         cut, walk, scout, length = self.cut, self._walk, self._scout, self.order.length
         look_ahead = cut.ranks if length is None else 0
         scout.advance(walk.row + most_steps * cut.full + look_ahead - scout.row, self._lanes)
@@ -171,6 +175,10 @@ class Planner:
         runs = self._walk.advance(rows, self._lanes)
         if sum(self._walk.skipped.values()) > skipped:
             block.skips = list(_skips_in(runs, self._lanes))
+        block.step_samples = block.step_rows
+        if runs and self._lanes[runs[0][0]].samples:
+            each = chain.from_iterable(self._lanes[t].samples[r - self._lanes[t].start :][:n] for t, r, n in runs)
+            block.step_samples = [sum(islice(each, size)) for size in block.step_rows]
         whole = block.step_rows.count(cut.full)
         shares = [cut.share(size) for size in block.step_rows[whole:]]
         block.bounds = list(range(0, (whole + 1) * cut.batch, cut.batch))

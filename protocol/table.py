@@ -97,7 +97,7 @@ def select_column(column: Column, rows: Selection, empty: Allocator = np.empty) 
     if isinstance(rows, range):
         return column[rows.start : rows.stop]
     if not (column.flags.c_contiguous and column.flags.aligned):  # `take` would first copy all of it.
-        return column[rows]  # type: ignore[no-any-return]
+        return column[rows]
     return column.take(rows, axis=0, out=empty((len(rows), *column.shape[1:]), column.dtype), mode="clip")
 
 

@@ -109,7 +109,7 @@ def _arrays(kind: Any, arrays: list[Array]) -> Table | None:
 
 
 def from_columns(tree: Any, nests: Callable[[list[Any], Path], bool], path: Path = ()) -> Table:
-    """Columns in a sample's nesting as a table that shares their memory. `nests` tells a list of columns from a column."""
+    """Nested columns as a table that shares their memory. `nests` tells a list of columns from a column."""
     kind = kind_of(tree)
     if kind == "foreign" and hasattr(tree, "columns"):  # A data frame.
         return from_columns({name: np.asarray(tree[name]) for name in tree.columns}, nests, path)

@@ -43,7 +43,12 @@ class Unpacker:
         where = f"row {block.epoch_row(error.row)} of epoch {block.start.epoch}"
         return ShapeError(f"{self.stream} {error.about(where)}")
 
-    def report_skips(self, block: Block) -> None:
+    def report_losses(self, block: Block) -> None:
         for skip in block.skips:
             more = f" and {skip.count - 1} more" if skip.count > 1 else ""
             log.warning("%s skipped %r%s: %r", self.stream, skip.first.origin, more, skip.first.summary)
+        if block.passed_over:
+            log.warning(
+                "%s resumed with %d rows left in epoch %d, too few for %d ranks, and goes on to the next epoch",
+                *(self.stream, block.passed_over, block.start.epoch, block.cut.ranks),
+            )

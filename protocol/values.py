@@ -128,7 +128,7 @@ def canonical(value: Any, path: Path = ()) -> Sample:
 
 def snapshot(value: Any, depth: int = 0) -> Sample:
     """A copy that keeps every type, for user code to hold or change. Objects of unknown kinds are shared."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is np.ndarray:
         return value.copy()
     if cls in ATOMS or depth > MAX_NESTING:
@@ -157,7 +157,7 @@ def size_of(value: Any, depth: int = 0) -> int:
         return len(value) and len(value) * size_of(value[0], depth + 1)
     if kind in ("array", "tensor"):
         return int(value.nbytes)
-    return 3 * value.width * value.height if kind == "image" else len(value) if kind in ("str", "bytes") else 8  # type: ignore[no-any-return]
+    return 3 * value.width * value.height if kind == "image" else len(value) if kind in ("str", "bytes") else 8
 
 
 def list_role(items: list[Any]) -> str:

@@ -1,6 +1,8 @@
 from pathlib import Path
 
+import cloudpickle
 import pytest
+from cluster import Cluster
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +12,30 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the real data files aren't here")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """No test sees the user's key, broker or state, and workers get a test's functions without importing it."""
+    monkeypatch.setenv("FEEDLINE_KEY_FILE", str(tmp_path / "key"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name in ("FEEDLINE_BROKER", "FEEDLINE_SHARED_MEMORY", "RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    cloudpickle.register_pickle_by_value(request.module)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    try:
+        cluster.start_broker()
+        yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture(params=["shared memory", "network"])
+def way(request, monkeypatch):
+    """Runs a test once for each way that bytes travel."""
+    monkeypatch.setenv("FEEDLINE_SHARED_MEMORY", "1" if request.param == "shared memory" else "0")
+    return request.param

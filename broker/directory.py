@@ -1,0 +1,294 @@
+"""Which chunks exist or are being made, who holds them, and who wants them."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec import Raw
+
+from feedline.broker.peers import Producer, Reader
+from feedline.protocol.limits import MIB, SPARE_S
+from feedline.protocol.messages import Advice, Chunk, Drop, Forget, Gone, Offer, Working, encode
+from feedline.protocol.order import Extent, Failure, LaneId, params_id
+from feedline.protocol.stream import StreamInfo
+
+# A chunk that took this long for each byte is kept for jobs that may yet come. For a cheaper one, the page faults and
+# cache misses of going through more of the arena cost more than making it again.
+_DEAR_S_PER_BYTE = 10e-9
+_CHEAP_SPARE_BYTES = 4 * MIB
+_MARKS_KEPT = 256
+
+
+@dataclass(eq=False)
+class Stream:
+    info: StreamInfo
+    producers: dict[Producer, None] = field(default_factory=dict)
+    readers: dict[Reader, None] = field(default_factory=dict)
+    lanes: dict[LaneId, Lane] = field(default_factory=dict)
+    hungry: dict[Reader, None] = field(default_factory=dict)  # Readers that may want rows that aren't leased.
+    jobs: float = 0.0  # Each reader counts as one over its ranks.
+    row_bytes: float = 0.0
+    short_task_rows: float = 0.0
+    advice: Advice = field(default_factory=lambda: Advice(0, 0))
+    measured: bool = False  # Since the advice was worked out.
+    settles_at: float = 0.0  # Until then, producers from before a restart are coming back with their generators.
+    rows_made: int = 0
+    rows_read: float = 0.0
+    last_failure: Failure | None = None
+
+    def lane(self, lane_id: LaneId) -> Lane:
+        lane = self.lanes.get(lane_id)
+        if lane is None:
+            lane = self.lanes[lane_id] = Lane(self, lane_id)
+        return lane
+
+    def awaits(self, lane: LaneId, reach: int, among: Iterable[Reader] | None = None) -> bool:
+        """Whether a reader is still to come to the lane's rows before `reach`."""
+        for reader in self.readers if among is None else among:
+            cursor = reader.cursor
+            if cursor is None or cursor.epoch > lane.epoch or lane.params not in reader.params:
+                continue
+            if cursor.epoch < lane.epoch:
+                return True
+            if params_id(cursor.params) == lane.params and (
+                cursor.row < reach
+                if self.info.order.plain
+                else lane.task >= cursor.next_task or any(t == lane.task and row < reach for t, row, _ in cursor.open)
+            ):
+                return True
+        return False
+
+    def expire_lanes(self, now: float) -> None:
+        for lane in [lane for lane in self.lanes.values() if not (lane.ranges or lane.entries)]:
+            if (lane.generators or lane.marks) and now - lane.touched_at < SPARE_S:
+                continue
+            if not (lane.generators and self.awaits(lane.id, max(lane.generators) + 1)):
+                lane.close_generators()
+                del self.lanes[lane.id]
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """Rows `start` to `reach` of a lane: leased to a producer, and then held by it."""
+
+    lane: Lane
+    start: int
+    reach: int
+    producer: Producer
+    size: int
+    lease: int = 0
+    chunk: Chunk | None = None
+    offer: Raw | None = None  # Encoded once for all readers.
+    seconds: float = 0.0
+    wanted_by: dict[Range, None] = field(default_factory=dict)
+    spare_since: float | None = None
+    working: Working | None = None
+
+    @property
+    def pinned(self) -> bool:
+        """Whether a reader's trainer waits for it."""
+        needs = (wish.reader.need for wish in self.wanted_by)
+        return any(need and need[0] == self.lane.id and self.start <= need[1] < self.reach for need in needs)
+
+    def fill(self, chunk: Chunk, seconds: float, now: float) -> None:
+        """The chunk has been made, perhaps with fewer rows than were leased."""
+        producer, size = self.producer, chunk.place.size if chunk.place else 0
+        producer.leases.pop(self.lease, None)
+        producer.short.pop(self, None)
+        producer.held[self] = None
+        producer.used_bytes += size - self.size
+        shrunk = chunk.extent.reach < self.reach
+        self.chunk, self.offer, self.size, self.seconds = chunk, Raw(encode(Offer(chunk))), size, seconds
+        grown, self.reach = chunk.extent.reach > self.reach, chunk.extent.reach
+        if grown:
+            self.lane.link(self)
+        for wish in list(self.wanted_by):
+            if wish.start < self.reach:
+                self.offer_to(wish.reader)
+            else:
+                del wish.entries[self], self.wanted_by[wish]
+        if shrunk or not self.lane.stream.info.order.plain:
+            self.lane.reopen(self.start)
+        if not self.wanted_by:
+            self.release(now)
+
+    def offer_to(self, reader: Reader) -> None:
+        if self.offer is not None:
+            reader.peer.send(self.offer)
+            if self.chunk and self.chunk.extent.marks and reader.hello.ranks > 1:
+                self.lane.users[reader.hello.reader] = None
+
+    def release(self, now: float) -> None:
+        """No reader wants it now."""
+        if self.chunk is None:
+            return
+        producer, stream = self.producer, self.lane.stream
+        dear = self.seconds > _DEAR_S_PER_BYTE * self.size
+        room = producer.hello.arena_bytes // 2 if dear else _CHEAP_SPARE_BYTES
+        # A failure isn't kept, since it may not happen again.
+        if self.chunk.extent.failure or not (self.size <= room or stream.awaits(self.lane.id, self.reach)):
+            self.remove(now)
+            return
+        self.spare_since = now
+        producer.spare[not stream.info.order.plain][self] = None
+        producer.spare_bytes += self.size
+        trim_spare(producer, now, room)
+
+    def unspare(self) -> None:
+        if self.spare_since is not None:
+            self.spare_since = None
+            del self.producer.spare[not self.lane.stream.info.order.plain][self]
+            self.producer.spare_bytes -= self.size
+
+    def remove(self, now: float) -> None:
+        lane, producer = self.lane, self.producer
+        self.unspare()
+        index = bisect_left(lane.starts, self.start)
+        del lane.starts[index], lane.entries[index]
+        lane.touched_at = now
+        producer.used_bytes -= self.size
+        if self.chunk is None:
+            del producer.leases[self.lease]
+            producer.short.pop(self, None)
+        else:
+            del producer.held[self]
+            if self.chunk.place:
+                producer.peer.send(Drop(self.chunk.place.stamp))
+                producer.cramped = False
+        for wish in self.wanted_by:
+            del wish.entries[self]
+            if self.chunk:
+                wish.reader.peer.send(Gone(lane.id, self.start))
+        if self.wanted_by or self.chunk is None:
+            lane.reopen(self.start)
+
+
+def trim_spare(producer: Producer, now: float, room: int) -> None:
+    """Drop the oldest spare chunks that no reader is coming to, while they are old or more than `room` bytes."""
+    for spare in producer.spare:
+        while spare:
+            entry = next(iter(spare))
+            if producer.spare_bytes <= room and now - (entry.spare_since or 0) < SPARE_S:
+                break
+            if entry.lane.stream.awaits(entry.lane.id, entry.reach):
+                spare[entry] = spare.pop(entry)  # So that those behind it get their turn.
+                break
+            entry.remove(now)
+
+
+@dataclass(eq=False, slots=True)
+class Range:
+    """What one reader wants of one lane."""
+
+    reader: Reader
+    lane: Lane
+    start: int = 0
+    stop: int = 0
+    covered: int = 0  # Its rows before this are leased or held.
+    entries: dict[Entry, None] = field(default_factory=dict)
+
+    def move(self, start: int, stop: int, now: float) -> None:
+        self.covered = max(start, self.covered) if start >= self.start else start
+        self.start, self.stop = start, stop
+        before, self.entries = self.entries, dict.fromkeys(self.lane.overlapping(start, stop))
+        for entry in self.entries:
+            if entry not in before:
+                entry.wanted_by[self] = None
+                entry.unspare()
+                entry.offer_to(self.reader)
+        for entry in before:
+            if entry not in self.entries:
+                del entry.wanted_by[self]
+                if not entry.wanted_by:
+                    entry.release(now)
+                    self.covered = self.covered if entry.start < start else min(self.covered, max(start, entry.start))
+
+    def first_gap(self) -> int | None:
+        """The first of its rows that could be leased now."""
+        while self.covered < self.stop:
+            entry = self.lane.at(self.covered)
+            if entry is None:
+                return self.covered
+            extent = entry.chunk.extent if entry.chunk else None
+            if (extent.last or extent.failure) if extent else not self.lane.stream.info.order.plain:
+                break  # The lane ends here, or may.
+            self.covered = min(entry.reach, self.stop)
+        return None
+
+
+@dataclass(eq=False)
+class Lane:
+    stream: Stream
+    id: LaneId
+    starts: list[int] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)  # In order, and never overlapping.
+    ranges: dict[Range, None] = field(default_factory=dict)
+    generators: dict[int, Producer] = field(default_factory=dict)  # By the row that each would give next.
+    marks: dict[int, tuple[int, bool]] = field(default_factory=dict)  # At recent chunks' ends, and whether it ended.
+    users: dict[int, None] = field(default_factory=dict)  # Readers with other ranks that were offered its chunks.
+    touched_at: float = 0.0
+
+    def at(self, row: int) -> Entry | None:
+        index = bisect_right(self.starts, row) - 1
+        return self.entries[index] if index >= 0 and row < self.entries[index].reach else None
+
+    def overlapping(self, start: int, stop: int) -> list[Entry]:
+        first = bisect_right(self.starts, start) - (self.at(start) is not None)
+        return self.entries[first : bisect_left(self.starts, stop)] if start < stop else []
+
+    def next_start(self, row: int) -> int | None:
+        index = bisect_right(self.starts, row)
+        return self.starts[index] if index < len(self.starts) else None
+
+    def add(self, entry: Entry) -> None:
+        index = bisect_left(self.starts, entry.start)
+        self.starts.insert(index, entry.start)
+        self.entries.insert(index, entry)
+        entry.producer.used_bytes += entry.size
+        self.link(entry)
+
+    def link(self, entry: Entry) -> None:
+        for wish in self.ranges:
+            if wish.start < entry.reach and entry.start < wish.stop:
+                wish.entries[entry] = entry.wanted_by[wish] = None
+
+    def reopen(self, row: int) -> None:
+        """Rows from here on may need a lease."""
+        for wish in self.ranges:
+            wish.covered = min(wish.covered, max(row, wish.start))
+            self.stream.hungry[wish.reader] = None
+
+    def suspend(self, row: int, producer: Producer) -> None:
+        self.resume(row)
+        self.generators[row] = producer
+        producer.generators += 1
+
+    def resume(self, row: int) -> None:
+        if producer := self.generators.pop(row, None):
+            producer.generators -= 1
+
+    def close_generators(self) -> None:
+        for producer in dict.fromkeys(self.generators.values()):
+            producer.peer.send(Forget(self.stream.info.name, self.id))
+        for row in list(self.generators):
+            self.resume(row)
+
+    def repeats(self, extent: Extent) -> bool:
+        """Whether a generator's chunk agrees with those made before. Readers check what they saw; this is for two
+        ranks that each saw only one of the makings."""
+        ended = extent.last
+        for row, (mark, last) in self.marks.items():
+            differs = extent.start <= row <= extent.stop and extent.mark(row) != mark
+            if (
+                differs
+                or (last and extent.stop > row)
+                or (ended and (extent.stop < row or (extent.stop == row and not last)))
+            ):
+                return False
+        if not extent.failure:
+            self.marks[extent.stop] = (extent.mark(extent.stop), ended)
+        if len(self.marks) > _MARKS_KEPT:
+            del self.marks[next(iter(self.marks))]
+        return True

@@ -1,0 +1,57 @@
+"""How big chunks are, and how far ahead readers look. None of this changes what they read."""
+
+from __future__ import annotations
+
+from feedline.broker.directory import Stream
+from feedline.broker.peers import Producer
+from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, RANGE_TASK_ROWS
+from feedline.protocol.messages import Advice
+
+_GROWTH = 8  # From one chunk to the next, while little has been measured.
+_CHUNKS_AHEAD = 2.5  # For each worker.
+
+
+def open_lanes(stream: Stream) -> int:
+    return max([1, *(min(phase.tasks, phase.parallel) for phase in stream.info.order.phases)])
+
+
+def job_share_bytes(producer: Producer) -> float:
+    """What one job may have fetched ahead. Half the arena is left for chunks that laggards will want."""
+    return producer.hello.arena_bytes / (2 * max(1.0, sum(stream.jobs for stream in producer.streams)))
+
+
+def chunk_bytes(stream: Stream, producer: Producer) -> int:
+    """Small enough that each worker, and each open lane, has room for two."""
+    users = max(producer.hello.workers, open_lanes(stream) / len(stream.producers))
+    return int(max(1, min(CHUNK_BYTES, job_share_bytes(producer) / (2 * users))))
+
+
+def chunk_rows(stream: Stream, producer: Producer) -> int:
+    pace = producer.streams[stream]
+    by_time = CHUNK_S / pace.row_s if pace.row_s else 1
+    by_bytes = chunk_bytes(stream, producer) / max(1.0, stream.row_bytes)
+    return max(1, int(min(by_time, by_bytes, _GROWTH * pace.most_rows, MAX_CHUNK_ROWS)))
+
+
+def slot_bytes(stream: Stream, producer: Producer, rows: int) -> int:
+    """With a margin, since a worker that runs out must ask again and copy. What isn't used is given back."""
+    return int(min(1.25 * rows * stream.row_bytes + 4 * KIB, producer.hello.arena_bytes))
+
+
+def advise(stream: Stream) -> Advice:
+    order, producers = stream.info.order, [producer for producer in stream.producers if producer.at]
+    if not producers:
+        return stream.advice
+    workers = sum(producer.hello.workers for producer in producers)
+    one_each = sum(producer.hello.workers * max(chunk_rows(stream, producer), order.grain) for producer in producers)
+    ahead = _CHUNKS_AHEAD * one_each
+    task_rows = stream.short_task_rows or RANGE_TASK_ROWS
+    if any(phase.short for phase in order.phases):
+        ahead = max(ahead, _CHUNKS_AHEAD * workers * task_rows)
+    if not order.plain:
+        ahead = max(ahead, open_lanes(stream) * max(order.turn, one_each / workers))
+    if stream.row_bytes:
+        ahead = min(ahead, sum(map(job_share_bytes, producers)) / stream.row_bytes)
+    elif not order.plain:
+        ahead = min(ahead, 2 * workers * order.turn)  # Rows may be huge.
+    return Advice(int(ahead), int(task_rows) + 1)

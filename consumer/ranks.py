@@ -1,0 +1,60 @@
+"""Finding a process's rank and job, from torch.distributed or its launcher."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+
+from feedline.protocol.errors import UsageError
+
+# A batch script has SLURM_NTASKS too, but only what srun starts has the step's count.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_JOB_NAMES = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    detected: bool = False
+
+
+def _detected() -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    for names in _LAUNCHERS:
+        values = [os.environ.get(name, "").strip() for name in names]
+        if all(values):
+            if not all(map(str.isdecimal, values)):
+                raise UsageError(f"{' and '.join(names)} must be whole numbers, not {values}")
+            return int(values[0]), int(values[1])
+    return None
+
+
+def find_ranks(rank: int | None, size: int | None) -> Ranks:
+    if size == 1 and rank is None:
+        rank = 0
+    detected = rank is None and size is None
+    if rank is None or size is None:
+        found = _detected()
+        if found is None and (size is not None or rank):
+            missing = "rank" if rank is None else "world_size"
+            raise UsageError(f"pass {missing}= as well: neither torch.distributed nor a launcher gives one")
+        found = found or (0, 1)
+        rank, size = found[0] if rank is None else rank, found[1] if size is None else size
+    if rank >= size:
+        raise UsageError(f"rank must be below world_size, but it is {rank} of {size}")
+    return Ranks(rank, size, detected and size > 1)
+
+
+def launched_job() -> str:
+    """A name that the ranks of one launch share."""
+    parts = [value for name in _JOB_NAMES if (value := os.environ.get(name, "none")) != "none"]
+    return ":".join(parts)[-150:] or "launched"

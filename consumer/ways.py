@@ -1,0 +1,135 @@
+"""The two ways that a piece's bytes reach a loader: from a mapped arena, and sealed over the network."""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from os import urandom
+
+from feedline.consumer.window import Piece, Window
+from feedline.protocol.address import Address
+from feedline.protocol.arena import ArenaReader
+from feedline.protocol.chunk import check_shapes, decode_layout
+from feedline.protocol.dtypes import Array, bytes_of
+from feedline.protocol.errors import ProtocolError
+from feedline.protocol.holder import split_buffers
+from feedline.protocol.keys import Key
+from feedline.protocol.limits import FETCH_SILENCE_S
+from feedline.protocol.link import DataClient, Loop
+from feedline.protocol.messages import HolderAt, encode
+from feedline.protocol.seal import REPLY_HEAD, REQUEST_HEAD, SALT_BYTES, Fetch, Seal, decode_reply, new_ticket
+from feedline.protocol.table import Table
+
+_FETCHES_IN_A_FRAME = 256
+
+
+def copy_from_arena(arena: ArenaReader, piece: Piece, window: Window) -> int:
+    """Returns the bytes copied."""
+    table = arena.table(piece.place)
+    if table is not None:
+        if table.rows != piece.chunk.extent.stop - piece.chunk.extent.start:
+            raise ProtocolError("a chunk doesn't have the rows that were announced")
+        part = piece.filling.gather.copy(piece.span.at, table, piece.rows)
+        if arena.holds(piece.place):
+            window.fetched(piece, part)
+            return part.nbytes
+    window.missed(piece, "gone")
+    return 0
+
+
+@dataclass
+class _Transfer:
+    piece: Piece
+    part: Table | None = None
+    unfilled: deque[Array] = field(default_factory=deque)
+    frames: int = 0
+
+
+class Connection:
+    """To one holder. After silence or a bad frame it is replaced, and what it owed is fetched again."""
+
+    def __init__(
+        self, loop: Loop, at: HolderAt, address: Address, key: Key, window: Window, on_readable: Callable[[], None]
+    ) -> None:
+        self._loop, self._window, self.at, self.address = loop, window, at, address
+        salt = urandom(SALT_BYTES)
+        self._head = REQUEST_HEAD.pack(at.holder, salt)
+        self._requests, self._replies = (Seal(key, way, at.holder, salt) for way in ("request", "reply"))
+        self._link = DataClient(loop, address, new_ticket(key, at.gate), on_readable)
+        self._ids = count()
+        self._transfers: dict[int, _Transfer] = {}
+        self._heard_at = loop.now
+        self.patience_s = FETCH_SILENCE_S
+        self.broken = False
+
+    @property
+    def silent_s(self) -> float:
+        """How long it has owed bytes and brought none."""
+        return self._loop.now - self._heard_at if self._transfers else 0.0
+
+    def request(self, pieces: list[Piece]) -> None:
+        if not self._transfers:
+            self._heard_at = self._loop.now
+        fetches = [Fetch.of(next(self._ids), piece.place, piece.rows) for piece in pieces]
+        self._transfers.update({fetch.id: _Transfer(piece) for fetch, piece in zip(fetches, pieces)})
+        for start in range(0, len(fetches), _FETCHES_IN_A_FRAME):
+            self._link.send(self._requests.seal(self._head, encode(fetches[start : start + _FETCHES_IN_A_FRAME])))
+
+    def read(self) -> int:
+        """Returns the bytes received. It stops at each whole piece, so that a finished block is handed on at once."""
+        size = 0
+        for frames in self._link.received():
+            self.patience_s = max(FETCH_SILENCE_S, 3 * self.silent_s)
+            self._heard_at = self._loop.now
+            self._window.progress += 1
+            size += len(frames[-1])
+            try:
+                if self._take(frames[-1].buffer):
+                    break
+            except (ProtocolError, struct.error):
+                self.broken = True
+                break
+        return size
+
+    def _take(self, frame: memoryview) -> bool:
+        fetch, number = REPLY_HEAD.unpack_from(frame)
+        transfer = self._transfers.get(fetch)
+        if transfer is None or not transfer.piece.wanted:
+            self._transfers.pop(fetch, None)
+            return False
+        piece = transfer.piece
+        if number == 0:
+            reply = decode_reply(self._replies.open(frame, REPLY_HEAD.size))
+            if not reply.layout:
+                self._window.missed(self._transfers.pop(fetch).piece, "gone")
+                return False
+            layout = decode_layout(reply.layout)
+            if layout.rows != len(piece.rows) or sum(buffer.nbytes for buffer in layout.buffers()) > piece.place.size:
+                raise ProtocolError("a reply doesn't match its fetch")
+            transfer.part = piece.filling.gather.reserve(piece.span.at, layout)
+            inline, pieces = split_buffers(list(map(bytes_of, transfer.part.buffers())))
+            if list(map(len, inline)) != list(map(len, reply.inline)):
+                raise ProtocolError("a reply doesn't match its layout")
+            for buffer, content in zip(inline, reply.inline):
+                buffer.data[:] = content
+            transfer.unfilled, transfer.frames = deque(pieces), 1
+        elif number == transfer.frames:
+            self._replies.open(frame, REPLY_HEAD.size, into=transfer.unfilled.popleft().data)
+            transfer.frames += 1
+        else:
+            raise ProtocolError("a frame is missing")
+        if transfer.unfilled or transfer.part is None:
+            return False
+        check_shapes(transfer.part)
+        del self._transfers[fetch]
+        self._window.fetched(piece, transfer.part)
+        return True
+
+    def close(self) -> None:
+        self._link.close()
+        for transfer in self._transfers.values():
+            self._window.missed(transfer.piece, "retry")
+        self._transfers.clear()

@@ -1,0 +1,373 @@
+"""A reader's steps in flight: what to want from the broker, what to fetch, and what to try again. No I/O."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from feedline.protocol import messages as m
+from feedline.protocol.cut import Cut
+from feedline.protocol.errors import FeedlineError, Mismatch
+from feedline.protocol.gather import Gather
+from feedline.protocol.limits import EPOCHS_AHEAD, MAX_RANGES, PREFETCH_BYTES
+from feedline.protocol.order import Cursor, LaneId, params_id
+from feedline.protocol.plan import Block, Planner, Span, contradicts, unrepeatable, within_chunk
+from feedline.protocol.stream import StreamInfo
+from feedline.protocol.table import Allocator, Selection, Table
+
+_FEWEST_BLOCKS, _MOST_BLOCKS = 3, 32  # The one in use is among them.
+
+
+@dataclass(eq=False)
+class Filling:
+    """A block whose rows are being fetched."""
+
+    block: Block
+    gather: Gather
+    waiting: list[Span]
+    flying: dict[Piece, None] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """The part of a span that lies in one chunk."""
+
+    filling: Filling
+    span: Span
+    chunk: m.Chunk
+    place: m.Place
+    rows: Selection  # Counted from the chunk's start.
+
+    @property
+    def wanted(self) -> bool:
+        return self in self.filling.flying
+
+
+class Window:
+    decode = m.Decoder(
+        m.ReaderWelcome | m.HolderAt | m.HolderGone | m.Offer | m.Gone | m.Advice | m.Waiting | m.Together | m.Refused
+    )
+
+    def __init__(self, hello: m.ReaderHello, prefetch: int | None = None, empty: Allocator = np.empty) -> None:
+        self._hello, self._prefetch, self._empty = hello, prefetch, empty
+        self.outbox: list[m.Message] = []
+        self.welcome: m.ReaderWelcome | None = None  # The first.
+        self.holders: dict[int, m.HolderAt] = {}
+        self.ready: deque[Block] = deque()  # In order. The loader marks each as used, without taking a lock.
+        self.error: FeedlineError | None = None  # Comes after the blocks that are ready.
+        self.waiting = m.Waiting("the broker to answer")
+        self.together = m.Together(-1)
+        self.finished = 0  # Blocks so far.
+        self.progress = 0  # Rises whenever anything moves.
+        self._begun: m.Begun | None = None
+        self._seated = False
+        self._advice = m.Advice(0, 1)
+        self._planner: Planner | None = None
+        self._filling: deque[Filling] = deque()
+        self._chunks: dict[LaneId, list[m.Chunk]] = {}  # In order.
+        self._row_bytes = 0.0
+        self._epoch = 0  # The trainer's.
+        self._blocked: tuple[LaneId, int] | None = None
+        self._told: m.Want | None = None
+        self._moved = True  # Whether the ranges may differ from those last told.
+
+    @property
+    def info(self) -> StreamInfo:
+        assert self.welcome
+        return self.welcome.info
+
+    # From the loader.
+
+    def seek(self, cursor: Cursor, cut: Cut, next_params: str) -> None:
+        """Go on from `cursor`, keeping what has been fetched if it starts there."""
+        planner = self._planner
+        starts = [block.start for block in self._blocks() if not block.begun]
+        if planner and not (self.error or planner.stopped) and cursor in (*starts, planner.cursor):
+            while self.ready and (self.ready[0].begun or self.ready[0].start != cursor):
+                self.ready.popleft()
+            while not self.ready and self._filling and self._filling[0].block.start != cursor:
+                self._filling.popleft().flying.clear()
+            self.change_params(cursor.epoch, next_params)
+        else:
+            self._drop_from(0)
+            self._replan(cursor, cut, next_params)
+        self._epoch, self._moved = cursor.epoch, True
+
+    def change_params(self, epoch: int, next_params: str) -> None:
+        """Use other params after `epoch`."""
+        planner = self._planner
+        if planner and planner.next_params != next_params:
+            planner.next_params, self._moved = next_params, True
+            if planner.cursor.epoch > epoch:
+                self._drop_from(epoch + 1)
+                self._replan(Cursor(epoch + 1, next_params), planner.cut, next_params)
+
+    def begin(self, epoch: int, step: int | None) -> None:
+        self._begun = m.Begun(epoch, step)
+        self.outbox.append(self._begun)
+
+    def _blocks(self) -> list[Block]:
+        return [*self.ready, *(filling.block for filling in self._filling)]
+
+    def _drop_from(self, epoch: int) -> None:
+        while self._filling and self._filling[-1].block.start.epoch >= epoch:
+            self._filling.pop().flying.clear()
+        while self.ready and self.ready[-1].start.epoch >= epoch:
+            self.ready.pop()
+
+    def _replan(self, cursor: Cursor, cut: Cut, next_params: str) -> None:
+        self._planner, self._blocked = Planner(self.info.order, cut, cursor, next_params), None
+        self.error = self.error if not self._seated else None
+        for lane, chunks in self._chunks.items():
+            self._learn(lane, chunks)
+
+    # From the broker.
+
+    def greet(self) -> None:
+        self.outbox += [self._hello, *([self._begun] if self._begun else [])]
+        self._seated = False
+        self._forget_chunks(None)
+
+    def handle(self, message: m.Message) -> None:
+        if isinstance(message, m.Offer):
+            self._offered(message.chunk)
+        elif isinstance(message, m.Gone):
+            for chunk in self._chunks.get(message.lane, []):
+                if chunk.extent.start == message.start:
+                    self._forget(chunk)
+                    break
+        elif isinstance(message, m.Advice):
+            self._advice, self._moved = message, True
+        elif isinstance(message, m.Waiting):
+            self.progress += message.progress not in (0, self.waiting.progress)
+            self.waiting = message
+        elif isinstance(message, m.Together):
+            self.together = message
+        elif isinstance(message, m.HolderAt):
+            self.holders[message.holder] = message
+        elif isinstance(message, m.HolderGone):
+            self._forget_chunks(message.holder)
+        elif isinstance(message, m.ReaderWelcome):
+            self._welcomed(message)
+        elif isinstance(message, m.Refused):
+            self._fail(message.error())
+
+    def _fail(self, error: FeedlineError) -> None:
+        self.error, self._moved = self.error or error, True
+        while self._filling:
+            self._filling.pop().flying.clear()
+
+    def _welcomed(self, welcome: m.ReaderWelcome) -> None:
+        self.welcome = self.welcome or welcome
+        self._forget_chunks(None)
+        difference = self.info.difference(welcome.info)
+        self._seated, self._told, self._moved = not difference, None, True
+        self.waiting = m.Waiting("the producers to make rows")
+        if difference:
+            self._fail(
+                Mismatch(
+                    f"the stream {self.info.name!r} is now served from another pipeline: {difference}. "
+                    "Subscribe again, and load this loader's state_dict to go on from here."
+                )
+            )
+
+    def _offered(self, chunk: m.Chunk) -> None:
+        extent, lane = chunk.extent, chunk.lane
+        chunks = self._chunks.setdefault(lane, [])
+        for old in [old for old in chunks if old.extent.start < extent.reach and extent.start < old.extent.reach]:
+            self._forget(old)
+        index = bisect_right(chunks, extent.start, key=_start)
+        chunks.insert(index, chunk)
+        if chunk.place:
+            self._row_bytes = chunk.place.size / (extent.stop - extent.start)
+        for block in (filling.block for filling in self._filling if extent.marks):
+            planned_on = block.lanes.get(lane.task) if lane[:2] == _epoch_of(block) else None
+            if planned_on and contradicts(planned_on, extent):
+                self._fail(unrepeatable(lane, chunk.name))
+                return
+        self._moved |= extent.last or extent.failure is not None
+        self.progress += 1
+        self._learn(lane, chunks[index:])
+
+    def _learn(self, lane: LaneId, chunks: list[m.Chunk]) -> None:
+        try:
+            for chunk in chunks:
+                if not (self._planner and self._planner.learn(lane, chunk.extent, chunk.name)):
+                    break
+        except Mismatch as error:
+            self._fail(error)
+
+    def _forget(self, chunk: m.Chunk) -> None:
+        chunks = self._chunks.get(chunk.lane, [])
+        chunks[:] = [other for other in chunks if other is not chunk]
+        for filling in self._filling:
+            for piece in [piece for piece in filling.flying if piece.chunk is chunk]:
+                self.missed(piece, "retry")
+
+    def _forget_chunks(self, holder: int | None) -> None:
+        """Those of one holder, or all."""
+        self.holders = {key: at for key, at in self.holders.items() if holder not in (None, key)}
+        for chunks in self._chunks.values():
+            chunks[:] = [c for c in chunks if holder is not None and not (c.place and c.place.holder == holder)]
+        for filling in self._filling:
+            for piece in [piece for piece in filling.flying if holder in (None, piece.place.holder)]:
+                self.missed(piece, "retry")
+
+    # Fetching.
+
+    def pieces(self) -> list[Piece]:
+        """What can be fetched now. Answer each with `fetched` or `missed`."""
+        while self.ready and self.ready[0].used:
+            block = self.ready.popleft()
+            self._moved |= block.last
+            self._epoch = block.start.epoch + block.last
+        self._plan()
+        pieces: list[Piece] = []
+        for filling in self._filling:
+            spans, filling.waiting = filling.waiting, []
+            for span in spans:
+                self._split(filling, span, pieces)
+        self._finish()
+        return pieces
+
+    def _plan(self) -> None:
+        planner, self._blocked = self._planner, None
+        if planner is None or self.error:
+            return
+        planner.row_bytes = self._row_bytes
+        blocks = self._blocks()
+        while not planner.stopped and planner.cursor.epoch <= self._epoch + EPOCHS_AHEAD:
+            most_steps = planner.steps_in_a_block()
+            if self._prefetch is None:
+                full = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes >= PREFETCH_BYTES
+                if len(blocks) >= (_FEWEST_BLOCKS if full else _MOST_BLOCKS):
+                    return
+            else:
+                most_steps = min(most_steps, max(1, self._prefetch // 2))
+                if blocks and sum(max(1, block.steps) for block in blocks[1:]) + most_steps > self._prefetch:
+                    return
+            block = planner.next_block(most_steps)
+            if block is None:
+                self._blocked = planner.blocked_at()
+                return
+            blocks.append(block)
+            self._filling.append(Filling(block, Gather(block.bounds[-1], self._empty), list(block.spans)))
+            self._moved = True
+
+    def _split(self, filling: Filling, span: Span, pieces: list[Piece]) -> None:
+        chunks, done = self._chunks.get(span.lane, []), 0
+        for chunk in chunks[max(0, bisect_right(chunks, span.rows[0], key=_start) - 1) :]:
+            if chunk.extent.start > span.rows[-1]:
+                break
+            before, rows = within_chunk(span.rows, chunk.extent)
+            if len(rows) and chunk.place and chunk.place.holder in self.holders:
+                if before > done:
+                    filling.waiting.append(Span(span.lane, span.rows[done:before], span.at + done))
+                done = before + len(rows)
+                piece = Piece(
+                    filling, Span(span.lane, span.rows[before:done], span.at + before), chunk, chunk.place, rows
+                )
+                filling.flying[piece] = None
+                pieces.append(piece)
+        if done < len(span.rows):
+            filling.waiting.append(Span(span.lane, span.rows[done:], span.at + done))
+
+    def fetched(self, piece: Piece, part: Table) -> None:
+        if piece.wanted:
+            del piece.filling.flying[piece]
+            piece.filling.gather.keep(piece.span.at, part)
+            self.progress += 1
+            self._finish()
+
+    def missed(self, piece: Piece, why: Literal["gone", "retry"]) -> None:
+        if piece.wanted:
+            del piece.filling.flying[piece]
+            piece.filling.waiting.insert(0, piece.span)
+            if why == "gone":
+                self._forget(piece.chunk)
+
+    def _finish(self) -> None:
+        while self._filling and not (self._filling[0].waiting or self._filling[0].flying):
+            filling = self._filling.popleft()
+            filling.block.table = filling.gather.finish(filling.block.permutation)
+            self.ready.append(filling.block)
+            self.finished += 1
+            self._moved = True
+
+    # To the broker.
+
+    def tell(self) -> None:
+        """Say what is wanted, if that has changed. Call it after `pieces`."""
+        planner, told = self._planner, self._told
+        if planner is None or not self._seated:
+            return
+        need = self._need()
+        if (
+            told
+            and not self._moved
+            and (need is None or need == told.need)
+            and not (told.need and self._has(told.need))
+        ):
+            return
+        self._moved = False
+        ranges = self._ranges(planner)
+        cursor = self._filling[0].block.start if self._filling else planner.cursor
+        want = m.Want(cursor, [(lane, *rows) for lane, rows in ranges.items()], need, planner.next_params)
+        if want != told:
+            self._told = want
+            self.outbox.append(want)
+        # The broker offers a chunk again only if it has been outside these ranges, so keep exactly those inside.
+        for lane, chunks in list(self._chunks.items()):
+            if lane not in ranges:
+                del self._chunks[lane]
+            elif chunks and (chunks[0].extent.reach <= ranges[lane][0] or chunks[-1].extent.start >= ranges[lane][1]):
+                chunks[:] = [c for c in chunks if ranges[lane][0] < c.extent.reach and c.extent.start < ranges[lane][1]]
+
+    def _has(self, row: tuple[LaneId, int]) -> bool:
+        return any(chunk.extent.start <= row[1] < chunk.extent.reach for chunk in self._chunks.get(row[0], ()))
+
+    def _need(self) -> tuple[LaneId, int] | None:
+        """The row that the next batch waits for. A trainer that has one ready needs nothing pinned."""
+        if self.error or (self.ready and not self.ready[-1].begun):
+            return None
+        if not self._filling:
+            return self._blocked
+        first = self._filling[0]
+        span = min([*(piece.span for piece in first.flying), *first.waiting], key=lambda span: span.at)
+        return span.lane, int(span.rows[0])
+
+    def _ranges(self, planner: Planner) -> dict[LaneId, tuple[int, int]]:
+        ranges: dict[LaneId, tuple[int, int]] = {}
+
+        def add(lane: LaneId, start: int, stop: int) -> None:
+            if old := ranges.get(lane):
+                ranges[lane] = min(start, old[0]), max(stop, old[1])
+            elif len(ranges) < MAX_RANGES:
+                ranges[lane] = start, stop
+
+        if self.error:
+            return ranges
+        if need := self._need():
+            add(need[0], need[1], need[1] + 1)
+        for filling in self._filling:
+            for span in (*(piece.span for piece in filling.flying), *filling.waiting):
+                add(span.lane, int(span.rows[0]), int(span.rows[-1]) + 1)
+        for lane, start, stop in planner.ahead(
+            self._advice.ahead, self._advice.short_task_rows, self._epoch + EPOCHS_AHEAD
+        ):
+            add(lane, start, stop)
+        if self._blocked:
+            add(self._blocked[0], self._blocked[1], self._blocked[1] + 1)
+        return ranges
+
+
+def _start(chunk: m.Chunk) -> int:
+    return chunk.extent.start
+
+
+def _epoch_of(block: Block) -> tuple[int, int]:
+    return params_id(block.start.params), block.start.epoch

@@ -1,0 +1,160 @@
+"""The `feedline` command."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+import feedline
+from feedline import daemon
+from feedline.broker.server import Broker
+from feedline.producer.supervisor import ProducerSettings, Supervisor
+from feedline.protocol import keys
+from feedline.protocol.address import LOCAL, Address, broker_address, listen
+from feedline.protocol.client import ask
+from feedline.protocol.errors import FeedlineError
+from feedline.protocol.limits import DEFAULT_PORT, SAMPLE_TIMEOUT_S
+from feedline.protocol.messages import AskStatus, Status
+from feedline.protocol.text import parse_bytes, plain
+from feedline.protocol.uplink import Wait
+
+log = logging.getLogger("feedline")
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FeedlineError as error:
+            raise click.ClickException(plain(error, keep="\n")) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(feedline.__version__, prog_name="feedline")
+def main() -> None:
+    """Feedline feeds training jobs. Start a broker and producers, in any order, and subscribe from Python."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+
+
+def _all_of(*decorators: _Decorator) -> _Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+_port = click.IntRange(0, 65535)
+_bind = click.option(
+    "--bind", default=f"{LOCAL}:{DEFAULT_PORT}", metavar="HOST:PORT", help="0.0.0.0 admits other hosts."
+)
+_broker = click.option("--broker", metavar="HOST:PORT", help=f"[default: FEEDLINE_BROKER, else {LOCAL}:{DEFAULT_PORT}]")
+_producing = _all_of(
+    click.argument("targets", nargs=-1, required=True, metavar="[NAME=]FILE.py:ATTRIBUTE..."),
+    click.option("--workers", type=click.IntRange(1, 4096), help="Processes that run your code. [default: the cores]"),
+    click.option("--memory", metavar="SIZE", help="For rows that are made and not yet read. [default: up to 4GiB]"),
+    click.option(
+        "--sample-timeout",
+        type=click.FloatRange(0, min_open=True),
+        default=SAMPLE_TIMEOUT_S,
+        help="Seconds that one sample may take before its worker counts as hung.",
+    ),
+    click.option(
+        "--advertise", metavar="HOST[:PORT]", help="Where trainers reach this producer, if not where the broker does."
+    ),
+    click.option(
+        "--data-port", type=_port, default=0, show_default="any", help="The port that trainers fetch rows from."
+    ),
+)
+
+
+def _settings(targets: tuple[str, ...], memory: str | None, sample_timeout: float, **others: Any) -> ProducerSettings:
+    memory_bytes = None if memory is None else parse_bytes(memory)
+    return ProducerSettings(list(targets), memory_bytes=memory_bytes, sample_timeout_s=sample_timeout, **others)
+
+
+def _brokers_key() -> keys.Key:
+    path = keys.key_path()
+    if not path.exists() and keys.create_key(path):
+        log.info("made the key file %s; copy it to every machine that takes part", plain(path))
+    key = keys.read_key(path)
+    assert key
+    return key
+
+
+@main.command()
+@_bind
+@click.option("--data-port", type=_port, default=0, show_default="any", help="The port for rows that are relayed.")
+def broker(bind: str, data_port: int) -> None:
+    """Run a broker, which decides who makes what and tells trainers where it is."""
+    with listen(Address.parse(bind)) as listener, daemon.running() as (loop, roles):
+        roles.enter_context(closing(Broker(loop, listener, _brokers_key(), data_port)))
+    log.info("stopped")
+
+
+@main.command()
+@_producing
+@_broker
+@click.option("--relay", is_flag=True, help="Send rows through the broker, where trainers can't reach this host.")
+def produce(broker: str | None, **settings: Any) -> None:
+    """Run pipelines for a broker, as in: feedline produce pipeline.py:train pipeline.py:val"""
+    with daemon.running() as (loop, roles):
+        roles.enter_context(closing(Supervisor(loop, _settings(**settings), broker_address(broker), keys.key_path())))
+    log.info("stopped")
+
+
+@main.command()
+@_producing
+@_bind
+def serve(bind: str, **settings: Any) -> None:
+    """Run a broker and a producer together."""
+    with listen(Address.parse(bind)) as listener, daemon.running() as (loop, roles):
+        daemon.add_both(loop, roles, listener, _brokers_key(), _settings(**settings))
+    log.info("stopped")
+
+
+@main.command()
+@_broker
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option("--watch", is_flag=True, help="Refresh every second.")
+@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=5.0, help="Seconds to wait for the broker.")
+def status(broker: str | None, as_json: bool, watch: bool, timeout: float) -> None:
+    """Show a broker's streams, producers and readers."""
+    from rich.console import Console
+
+    from feedline.status import draw
+
+    console = Console()
+    while True:
+        report = ask(broker_address(broker), keys.key_path(), AskStatus(), Status, Wait("status", timeout)).report
+        if as_json:
+            click.echo(json.dumps(report))
+        else:
+            if watch:
+                console.clear()
+            console.print(draw(report))
+        if not watch:
+            return
+        time.sleep(1)
+
+
+@main.command()
+@click.argument("path", required=False, type=click.Path(path_type=Path))
+def keygen(path: Path | None) -> None:
+    """Make a key file at PATH, or else where Feedline looks for one. An existing file is never replaced."""
+    path = path or keys.key_path()
+    if not keys.create_key(path):
+        raise FeedlineError(f"{path} already exists. Delete it first if you mean to lock out all who have that key.")
+    click.echo(f"Wrote {plain(path)}. Copy it to every machine, and name it in FEEDLINE_KEY_FILE.")

@@ -1,0 +1,62 @@
+"""The feed behind `fl.load(workers=0)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.producer.local import local_blocks
+from feedline.producer.pipeline import Pipeline
+from feedline.protocol.cut import Cut
+from feedline.protocol.messages import ReaderWelcome
+from feedline.protocol.order import Cursor
+from feedline.protocol.plan import Block, Planner
+
+
+class InProcessFeed:
+    """Makes each block when it is asked for, so it never waits."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._blocks: Iterator[Block] | None = None
+
+    def welcome(self) -> ReaderWelcome:
+        return ReaderWelcome(self._pipeline.info("pipeline"))
+
+    def seek(self, cursor: Cursor, cut: Cut, next_params: str) -> None:
+        self._planner, self._blocks = Planner(self._pipeline.order, cut, cursor, next_params), None
+
+    def change_params(self, epoch: int, next_params: str) -> None:
+        self._planner.next_params = next_params
+        if self._planner.cursor.epoch > epoch:
+            self.seek(Cursor(epoch + 1, next_params), self._planner.cut, next_params)
+
+    def begin(self, epoch: int, step: int | None) -> None:
+        """No other rank is in this process."""
+
+    def next_block(self) -> Block:
+        planner, pipeline = self._planner, self._pipeline
+        cursor, self._blocks = (
+            planner.cursor,
+            self._blocks or local_blocks(pipeline.node, planner, whole=pipeline.whole),
+        )
+        try:
+            return next(self._blocks)
+        except BaseException:  # An interrupt, say. The next call starts from the same row.
+            self.seek(cursor, planner.cut, planner.next_params)
+            raise
+
+    def ranks_behind(self, epoch: int) -> None:
+        return None
+
+    def wait(self, seconds: float) -> None:
+        """Nothing is ever on its way."""
+
+    def why_waiting(self) -> tuple[str, int]:
+        return "the pipeline, in this process", 0
+
+    def stats(self) -> dict[str, Any]:
+        return {}
+
+    def close(self) -> None:
+        self._blocks = None

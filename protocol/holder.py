@@ -1,0 +1,118 @@
+"""Answers fetches from an arena, on a thread of its own so that bulk bytes never delay a heartbeat."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+from feedline.protocol.address import Address
+from feedline.protocol.arena import ArenaReader, Door
+from feedline.protocol.buffers import BufferPool
+from feedline.protocol.chunk import Layout, encode_layout
+from feedline.protocol.dtypes import Array, bytes_of
+from feedline.protocol.errors import ProtocolError
+from feedline.protocol.keys import Key
+from feedline.protocol.limits import MIB, PIECE_BYTES, SILENCE_S
+from feedline.protocol.link import DataClient, DataServer, Link, Loop
+from feedline.protocol.memory import STAMP
+from feedline.protocol.messages import encode
+from feedline.protocol.seal import (
+    INLINE_BYTES,
+    REPLY_HEAD,
+    REQUEST_HEAD,
+    Fetch,
+    Gate,
+    Reply,
+    Seal,
+    decode_fetches,
+    new_ticket,
+)
+
+log = logging.getLogger("feedline")
+PING = b"ping"  # From a holder to the relay, which sends it back.
+
+
+class Holder:
+    """Serves one arena: by its descriptor on this host, and sealed on `listener` or through the broker's relay."""
+
+    def __init__(self, holder: int, arena_fd: int, key: Key, listener: socket.socket | None) -> None:
+        self._id, self._arena_fd, self._key, self._listener = holder, arena_fd, key, listener
+        self.relay: tuple[Address, int] | None = None  # Its address and gate. Set from any thread.
+        self._connected_to: tuple[Address, int] | None = None
+        self._link: Link | None = None
+        self._heard_at = 0.0
+        self._arena = ArenaReader(arena_fd)
+        self._pool = BufferPool()
+        self._seals = lru_cache(maxsize=4096)(lambda way, salt: Seal(key, way, holder, salt))
+        self.listening = threading.Event()
+
+    def set_up(self, loop: Loop) -> Callable[[], None]:
+        self._loop = loop
+        door = Door(loop, self._id, self._arena_fd, self._key)
+        if self._listener:
+            self._link = DataServer(loop, self._listener, Gate(self._key, self._id).admits, self._on_readable)
+        else:
+            loop.on_tick.append(self._keep_relay)
+        self.listening.set()
+        return door.close
+
+    def _keep_relay(self) -> None:
+        relay = self.relay
+        if relay and (relay != self._connected_to or self._loop.now - self._heard_at > 3 * SILENCE_S):
+            if self._link:
+                self._link.close()
+            ticket, route = new_ticket(self._key, relay[1]), b"h" + STAMP.pack(self._id)
+            self._link = DataClient(self._loop, relay[0], ticket, self._on_readable, routing_id=route)
+            self._connected_to, self._heard_at = relay, self._loop.now
+        if self._link:
+            self._link.send(PING)
+
+    def _on_readable(self) -> None:
+        assert self._link
+        for frames in self._link.received():
+            self._heard_at = self._loop.now
+            if len(frames) != 2:
+                continue
+            route, request = frames[0].bytes, frames[1].buffer
+            try:
+                salt = REQUEST_HEAD.unpack_from(request)[1]
+                fetches = decode_fetches(self._seals("request", salt).open(request, REQUEST_HEAD.size))
+                for fetch in fetches:
+                    if not all(
+                        self._link.send(route, frame) for frame in self._frames(fetch, self._seals("reply", salt))
+                    ):
+                        break
+            except (ProtocolError, struct.error) as error:
+                log.debug("ignored a fetch: %s", error)
+
+    def _frames(self, fetch: Fetch, seal: Seal) -> Iterator[Array]:
+        """Each frame is checked after it is sealed, and sent only if the chunk was still there."""
+        table = self._arena.table(fetch.place)
+        if table is not None:
+            part = table.select(fetch.rows(table.rows), self._pool.empty)
+            inline, pieces = split_buffers(list(map(bytes_of, part.buffers())))
+            first = encode(Reply(encode_layout(Layout.of(part)), [buffer.tobytes() for buffer in inline]))
+            for number, content in enumerate([first, *(piece.data for piece in pieces)]):
+                frame = seal.seal(REPLY_HEAD.pack(fetch.id, number), content, self._pool.empty)
+                if not self._arena.holds(fetch.place):
+                    break
+                yield frame
+            else:
+                return
+        yield seal.seal(REPLY_HEAD.pack(fetch.id, 0), encode(Reply()))
+
+
+def split_buffers(buffers: list[Array]) -> tuple[list[Array], list[Array]]:
+    """Which bytes of a reply are inline, and the pieces of the rest. Both ends work this out alike."""
+    inline, pieces, room = [], [], MIB
+    for buffer in buffers:
+        if len(buffer) <= min(INLINE_BYTES, room):
+            inline.append(buffer)
+            room -= len(buffer)
+        else:
+            pieces += [buffer[start : start + PIECE_BYTES] for start in range(0, len(buffer), PIECE_BYTES)]
+    return inline, pieces

@@ -1,0 +1,250 @@
+"""Every ZeroMQ socket: admission, size caps, and the loop that polls them. All belong to their loop's thread."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
+
+from feedline.protocol.address import Address, bound_address, unmapped
+from feedline.protocol.keys import Key
+from feedline.protocol.limits import MAX_MESSAGE_BYTES, SILENCE_S, TICK_S
+
+# As plain integers, because arithmetic on pyzmq's enums is slow.
+_NOBLOCK, _MORE, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.POLLIN)
+_EVENTS = int(zmq.EVENTS)
+_MOST_AT_ONCE = 256  # From one socket, so that a flood can't starve the others.
+_REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+
+
+class Loop:
+    """Calls back for readable sockets, then after each round, and on each tick."""
+
+    def __init__(self) -> None:
+        self.context = zmq.Context()
+        self.context.set(zmq.MAX_SOCKETS, 16384)
+        self.now = 0.0  # Seconds awake. Time spent frozen doesn't count, so a stall of our own expires no one.
+        self.after_round: list[Callable[[], None]] = []
+        self.on_tick: list[Callable[[], None]] = []
+        self.admit: dict[bytes, Callable[[list[bytes]], bool]] = {}  # By ZAP domain, from the credentials.
+        self._watched: dict[Any, Callable[[], object]] = {}
+        self._polled: list[tuple[Any, int]] = []
+        self._clock, self._next_tick, self._stopped = time.monotonic(), 0.0, False
+        self._wakeups, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self.watch(self._wakeups.fileno(), self._woken)
+
+    def watch(self, source: Any, callback: Callable[[], object]) -> None:
+        """`source` is a descriptor or a ZeroMQ socket."""
+        self._watched[source] = callback
+        self._polled = [(source, _POLLIN) for source in self._watched]
+
+    def unwatch(self, source: Any) -> None:
+        self._watched.pop(source, None)
+        self._polled = [(source, _POLLIN) for source in self._watched]
+
+    def wake(self) -> None:
+        """From any thread."""
+        with suppress(OSError):
+            self._waker.send(b".")
+
+    def _woken(self) -> None:
+        self._wakeups.recv(4096)
+
+    def stop(self) -> None:
+        """From any thread, or a signal handler."""
+        self._stopped = True
+        self.wake()
+
+    def run(self) -> None:
+        while not self._stopped:
+            ready = zmq.zmq_poll(self._polled, max(0, int(1000 * (self._next_tick - self.now)) + 1))
+            clock = time.monotonic()
+            self.now, self._clock = self.now + min(clock - self._clock, 4 * TICK_S), clock
+            for source, _ in ready:
+                if callback := self._watched.get(source):
+                    callback()
+            if self.now >= self._next_tick:
+                self._next_tick = self.now + TICK_S
+                for callback in self.on_tick:
+                    callback()
+            for callback in self.after_round:
+                callback()
+
+    def close(self) -> None:
+        self.context.destroy()
+        self._wakeups.close()
+        self._waker.close()
+
+    def guard(self, domain: bytes, admit: Callable[[list[bytes]], bool]) -> None:
+        """Answer ZeroMQ's admission requests. Without an answer no handshake completes."""
+        if not self.admit:
+            zap = self.context.socket(zmq.REP)
+            zap.linger = 0
+            zap.bind("inproc://zeromq.zap.01")
+
+            def answer() -> None:
+                version, request, domain, _, _, _, *credentials = zap.recv_multipart()
+                status = b"200" if self.admit[domain](credentials) else b"400"
+                zap.send_multipart([version, request, status, b"", b"", b""])
+
+            self.watch(zap, answer)
+        self.admit[domain] = admit
+
+
+class LoopThread:
+    """Runs a loop until closed. `set_up` runs on the thread, and may return what to run there at the end."""
+
+    def __init__(
+        self, name: str, set_up: Callable[[Loop], Callable[[], None] | None], on_crash: Callable[[], None]
+    ) -> None:
+        self.loop = Loop()
+        self.error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, args=(set_up, on_crash), name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self, set_up: Callable[[Loop], Callable[[], None] | None], on_crash: Callable[[], None]) -> None:
+        tear_down = None
+        try:
+            tear_down = set_up(self.loop)
+            self.loop.run()
+        except BaseException as error:
+            self.error = error
+            on_crash()
+        finally:
+            if tear_down:
+                tear_down()
+            self.loop.close()
+
+    def close(self) -> None:
+        self.loop.stop()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+
+def _curve_keys(key: Key, role: str) -> tuple[bytes, bytes]:
+    secret = z85.encode(key.derive(f"curve {role}"))
+    return zmq.curve_public(secret), secret
+
+
+class Link:
+    """One socket. Options are all set before it binds or connects, since later ones don't apply."""
+
+    def __init__(self, loop: Loop, kind: int, on_readable: Callable[[], None], **options: Any) -> None:
+        self._loop = loop
+        self._socket: zmq.Socket[bytes] = loop.context.socket(kind)
+        defaults = {"linger": 0, "maxmsgsize": MAX_MESSAGE_BYTES, "handshake_ivl": int(3000 * SILENCE_S)}
+        for name, value in {**defaults, **options}.items():
+            setattr(self._socket, name, value)
+        loop.watch(self._socket, on_readable)
+
+    def _serve(self, listener: socket.socket, domain: bytes, admit: Callable[[list[bytes]], bool]) -> None:
+        self._loop.guard(domain, admit)
+        self._socket.zap_domain = domain
+        self._socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        self._socket.router_mandatory = 1
+        address = bound_address(listener)
+        self._socket.ipv6 = ":" in address.host
+        listener.setblocking(False)
+        self._socket.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
+        self._socket.bind(f"tcp://{address}")
+
+    def _connect(self, address: Address) -> None:
+        """`address` is numeric: ZeroMQ would resolve a name on its I/O thread, and hide a failure."""
+        self._socket.ipv6 = ":" in address.host
+        self._socket.connect(f"tcp://{address}")
+
+    def received(self) -> Iterator[list[zmq.Frame]]:
+        for _ in range(_MOST_AT_ONCE):
+            frames = [self._socket.recv(_NOBLOCK, copy=False)] if self._readable() else None
+            if frames is None:
+                return
+            while frames[-1].more:
+                frames.append(self._socket.recv(_NOBLOCK, copy=False))
+            yield frames
+
+    def _readable(self) -> bool:
+        return not self._socket.closed and bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def send(self, *frames: Any) -> bool:
+        """False if the peer is gone, or too far behind."""
+        try:
+            for frame in frames[:-1]:
+                self._socket.send(frame, _NOBLOCK | _MORE)
+            self._socket.send(frames[-1], _NOBLOCK, copy=False)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def close(self, linger_s: float = 0) -> None:
+        self._loop.unwatch(self._socket)
+        self._socket.close(int(1000 * linger_s))
+
+
+class ControlServer(Link):
+    def __init__(self, loop: Loop, listener: socket.socket, key: Key, on_readable: Callable[[], None]) -> None:
+        secret, client = _curve_keys(key, "broker")[1], z85.decode(_curve_keys(key, "peer")[0])
+        super().__init__(loop, zmq.ROUTER, on_readable, curve_secretkey=secret, curve_server=True, rcvhwm=64)
+        self._serve(listener, b"control", lambda credentials: credentials == [client])
+
+    @staticmethod
+    def sender_host(frame: zmq.Frame) -> str:
+        return unmapped(str(frame.get("Peer-Address")))
+
+
+class ControlClient(Link):
+    def __init__(self, loop: Loop, address: Address, key: Key, on_readable: Callable[[], None]) -> None:
+        public, secret = _curve_keys(key, "peer")
+        keys = {"curve_serverkey": _curve_keys(key, "broker")[0], "curve_publickey": public, "curve_secretkey": secret}
+        super().__init__(loop, zmq.DEALER, on_readable, **keys, reconnect_ivl=50, reconnect_ivl_max=200)
+        self.refusals = 0  # Handshakes that failed in a row. A wrong key shows in no other way.
+        self._monitor = self._socket.get_monitor_socket(
+            _REFUSALS | zmq.EVENT_HANDSHAKE_SUCCEEDED, f"inproc://monitor-{os.urandom(8).hex()}"
+        )
+        loop.watch(self._monitor, self._on_handshake)
+        self._connect(address)
+
+    def _on_handshake(self) -> None:
+        event = parse_monitor_message(self._monitor.recv_multipart())["event"]
+        self.refusals = self.refusals + 1 if event & _REFUSALS else 0
+
+    def close(self, linger_s: float = 0) -> None:
+        self._loop.unwatch(self._monitor)
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        super().close(linger_s)
+
+
+class DataServer(Link):
+    """Carries sealed frames. Tickets are checked in the handshake, since a connection can be made to buffer much."""
+
+    def __init__(
+        self, loop: Loop, listener: socket.socket, admit: Callable[[list[bytes]], bool], on_readable: Callable[[], None]
+    ) -> None:
+        # No limit on queued frames: each was asked for by a reader, within its budget.
+        options = {
+            "plain_server": True,
+            "router_handover": 1,
+            "sndhwm": 0,
+            "tcp_keepalive": 1,
+            "tcp_keepalive_idle": 30,
+        }
+        super().__init__(loop, zmq.ROUTER, on_readable, **options)
+        self._serve(listener, b"data", admit)
+
+
+class DataClient(Link):
+    def __init__(
+        self, loop: Loop, address: Address, ticket: tuple[bytes, bytes], on_readable: Callable[[], None], **options: Any
+    ) -> None:
+        name, proof = ticket
+        super().__init__(loop, zmq.DEALER, on_readable, plain_username=name, plain_password=proof, sndhwm=0, **options)
+        self._connect(address)

@@ -1,0 +1,239 @@
+"""The control messages. Each is a MessagePack array: its name, then its fields in order. New fields go last."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from feedline.protocol.errors import FeedlineError, Mismatch, ProtocolError
+from feedline.protocol.limits import MAX_CHUNK_ROWS, MAX_RANGES, MAX_STREAMS
+from feedline.protocol.order import MARK_BYTES, Count, Cursor, Extent, LaneId, Positive
+from feedline.protocol.stream import Name, StreamInfo
+
+Port: TypeAlias = Annotated[int, Meta(ge=0, le=65535)]
+Text: TypeAlias = Annotated[str, Meta(max_length=1000)]
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Place(Struct, frozen=True, array_like=True):
+    """Where a chunk's bytes are, for as long as the first eight hold `stamp`."""
+
+    holder: Count
+    offset: Count
+    size: Count
+    stamp: Count
+
+
+class Chunk(Struct, frozen=True, array_like=True):
+    lane: LaneId
+    extent: Extent
+    place: Place | None  # None if it has no rows.
+    name: Text = ""  # Of its task, for a message if that doesn't repeat.
+
+    def __post_init__(self) -> None:
+        rows = self.extent.stop - self.extent.start
+        sizes = len(self.extent.marks) in (0, (rows + 1) * MARK_BYTES) and len(self.extent.samples) in (0, rows)
+        ends = self.extent.last or self.extent.failure
+        if not (sizes and (0 < rows <= 16 * MAX_CHUNK_ROWS if self.place else rows == 0 and ends)):
+            raise ValueError("a chunk's rows, marks and place disagree")
+
+
+# Any peer and the broker.
+
+
+class Bye(Message):
+    pass
+
+
+class Refused(Message):
+    kind: Literal["error", "mismatch"]
+    reason: str
+
+    def error(self) -> FeedlineError:
+        return (Mismatch if self.kind == "mismatch" else FeedlineError)(self.reason)
+
+
+class AskStatus(Message):
+    pass
+
+
+class Status(Message):
+    report: dict[str, Any]
+
+
+# A producer to the broker.
+
+
+class ProducerHello(Message):
+    holder: Positive  # Random, for the life of the process.
+    name: Text
+    workers: Annotated[int, Meta(ge=1, le=65536)]
+    arena_bytes: Positive
+    streams: Annotated[list[StreamInfo], Meta(max_length=MAX_STREAMS)]
+
+
+class Serving(Message):
+    """Ready for leases. A Made follows for each chunk that it already holds."""
+
+    host: Text  # Empty for the address that the broker sees.
+    port: Port  # 0 to be reached through the broker.
+    returning: bool = False  # It has served before.
+    generators: list[tuple[Name, LaneId, Count]] = []  # Suspended, before these rows.
+
+
+class Made(Message):
+    lease: Count  # 0 for work from an earlier session.
+    stream: Name
+    chunk: Chunk
+    seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+
+
+class Short(Message):
+    """No free run of the arena has `size` bytes. Answered with a Drop or a Cancel."""
+
+    lease: Count
+    size: Count
+
+
+class Returned(Message):
+    lease: Count
+
+
+class Working(Message):
+    """A lease is taking a while."""
+
+    lease: Count
+    row: Count  # Before the lease's start while a generator is replayed.
+    reads: Count  # Rises while the source gives rows.
+
+
+# The broker to a producer.
+
+
+class ProducerWelcome(Message):
+    public: bool  # Whether other hosts can reach the broker, and so may need the producer.
+    relay_gate: Count
+    relay_port: Port
+
+
+class Lease(Message):
+    id: Count
+    stream: Name
+    lane: LaneId
+    params: str
+    start: Count
+    rows: Positive  # At most.
+    size: Positive  # Bytes to set aside.
+    most_bytes: Positive  # Stop early rather than pass this.
+    movable: bool = False  # Whether replaying the generator on another worker would be quick.
+
+
+class Drop(Message):
+    stamp: Count
+
+
+class Cancel(Message):
+    lease: Count
+
+
+class Forget(Message):
+    """Close the lane's generators."""
+
+    stream: Name
+    lane: LaneId
+
+
+# A reader to the broker.
+
+
+class ReaderHello(Message):
+    reader: Positive  # Random, for the life of the loader.
+    name: Text
+    stream: Name
+    job: Name | None = None
+    rank: Count = 0
+    ranks: Positive = 1
+    together: Count = 0  # How many of the job's ranks must begin an epoch before this one may end it.
+    join: bool = False  # Whether it asks where the running jobs are.
+
+
+class Want(Message):
+    """All that a reader wants now. It replaces the last."""
+
+    cursor: Cursor
+    ranges: Annotated[list[tuple[LaneId, Count, Count]], Meta(max_length=MAX_RANGES)]  # Most urgent first.
+    need: tuple[LaneId, Count] | None  # The row that its trainer waits for.
+    next_params: str
+
+
+class Begun(Message):
+    epoch: Count
+    step: Count | None  # Batches before it, where all ranks must agree on that.
+
+
+# The broker to a reader.
+
+
+class ReaderWelcome(Message):
+    info: StreamInfo
+    cursor: Cursor | None = None  # Where to join.
+
+
+class HolderAt(Message):
+    holder: Count
+    name: Text
+    host: Text  # Empty for the broker's.
+    port: Port
+    gate: Count  # Whose port it is: the holder's own, or the relay's.
+
+
+class HolderGone(Message):
+    holder: Count
+
+
+class Offer(Message):
+    """A chunk has entered one of the reader's ranges."""
+
+    chunk: Chunk
+
+
+class Gone(Message):
+    lane: LaneId
+    start: Count
+
+
+class Advice(Message):
+    ahead: Count  # Rows to want, so that all workers are busy.
+    short_task_rows: Count  # What a short task has been giving.
+
+
+class Waiting(Message):
+    reason: str
+    progress: Count = 0  # Changes while work on the row that is needed moves.
+
+
+class Together(Message):
+    epoch: int  # Every rank has begun this one. -1 for none.
+    behind: list[int] = []  # Some of the ranks that have begun no later one.
+    warning: str = ""
+
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Decoder:
+    """Decodes the kinds of message that one role accepts."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(kinds).decode
+
+    def __call__(self, data: Any) -> Any:
+        try:
+            return self._decode(data)
+        except Exception as error:
+            raise ProtocolError(f"a malformed message: {str(error)[:300]}") from None
