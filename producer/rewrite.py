@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.producer import steps
 from feedline.producer.context import derive
-from feedline.producer.joined import ChainedTasks, MixedRows, MixedTasks, ZippedTasks
+from feedline.producer.joined import ChainedTasks, MixedRows, MixedTasks, Routed, ZippedTasks
 from feedline.producer.node import Node
 from feedline.producer.permutation import permute
 from feedline.producer.reader import Reader
@@ -123,8 +123,8 @@ def guarded(node: Rows | Tasks, guard: Guard) -> Tasks:
 
 def feeding(node: Rows, fn: Callable[..., Any], field: Any) -> Rows:
     """Let a reader know the first function that will see its samples."""
-    if isinstance(node, Reordered):
-        return replace(node, inputs=(feeding(node.source, fn, field),))
+    if isinstance(node, Reordered | Routed):
+        return replace(node, inputs=tuple(feeding(source, fn, field) for source in node.inputs))
     if isinstance(node, Items) and isinstance(node.items, Reader):
         return replace(node, items=node.items.feeding(fn, field))
     return node

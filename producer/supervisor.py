@@ -89,9 +89,8 @@ class Supervisor:
                 listener,
                 (public, key),
             )
-            holder.listening.wait(5)
-        holder, _, listener, _ = self._serving
-        holder.relay = Address(found.host, welcome.relay_port), welcome.relay_gate
+        holder, thread, listener, _ = self._serving
+        holder.become_reachable(thread.loop, Address(found.host, welcome.relay_port), welcome.relay_gate)
         port = self._advertised.port or bound_address(listener).port if listener else 0
         log.info("joined the broker at %s; serving rows %s", self._broker, f"on port {port}" if port else "through it")
         return self._advertised.host, port

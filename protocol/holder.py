@@ -41,27 +41,36 @@ class Holder:
 
     def __init__(self, holder: int, arena_fd: int, key: Key, listener: socket.socket | None) -> None:
         self._id, self._arena_fd, self._key, self._listener = holder, arena_fd, key, listener
-        self.relay: tuple[Address, int] | None = None  # Its address and gate. Set from any thread.
+        self._relay: tuple[Address, int] | None = None  # Its address and gate.
         self._connected_to: tuple[Address, int] | None = None
         self._link: Link | None = None
         self._heard_at = 0.0
         self._arena = ArenaReader(arena_fd)
         self._pool = BufferPool()
         self._seals = lru_cache(maxsize=4096)(lambda way, salt: Seal(key, way, holder, salt))
-        self.listening = threading.Event()
+        self._reachable = threading.Event()
 
     def set_up(self, loop: Loop) -> Callable[[], None]:
         self._loop = loop
         door = Door(loop, self._id, self._arena_fd, self._key)
         if self._listener:
             self._link = DataServer(loop, self._listener, Gate(self._key, self._id).admits, self._on_readable)
+            self._reachable.set()
         else:
             loop.on_tick.append(self._keep_relay)
-        self.listening.set()
+            loop.after_round.append(lambda: self._keep_relay() if self._relay != self._connected_to else None)
         return door.close
 
+    def become_reachable(self, loop: Loop, relay: Address, gate: int) -> None:
+        """From the owner's thread. Returns once a fetch would arrive, or after a moment if that takes longer."""
+        if self._listener is None and self._relay != (relay, gate):
+            self._reachable.clear()
+            self._relay = relay, gate
+            loop.wake()
+        self._reachable.wait(SILENCE_S / 3)
+
     def _keep_relay(self) -> None:
-        relay = self.relay
+        relay = self._relay
         if relay and (relay != self._connected_to or self._loop.now - self._heard_at > 3 * SILENCE_S):
             if self._link:
                 self._link.close()
@@ -76,6 +85,7 @@ class Holder:
         for frames in self._link.received():
             self._heard_at = self._loop.now
             if len(frames) != 2:
+                self._reachable.set()  # The relay has answered a ping.
                 continue
             route, request = frames[0].bytes, frames[1].buffer
             try:

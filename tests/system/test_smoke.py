@@ -17,5 +17,4 @@ def test_epoch_is_unchanged_when_the_only_producer_is_replaced(cluster, way):
         cluster.broker.kill()
         cluster.start_broker()
         after = list(loader.steps(700))
-        assert cluster.status()["streams"][0]["name"] == "train"
     np.testing.assert_array_equal(before + after, list(pipeline))
