@@ -1,0 +1,117 @@
+"""The loaders that benchmarks.readers times. Each imports its library late, so that memory counts only that one.
+
+Indexed formats are shuffled, except by tf.data, which can only read records in order. Sharded ones are read in order.
+"""
+
+import glob
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks.data import WORKERS
+from benchmarks.plan import Settings
+from benchmarks.timing import rate
+
+MEMORY_FILE = ".memory"
+RECORD_BYTES = 1 + 3 * 32 * 32
+SOUND_FRAMES = 4 * 16_000
+FEATURES = {
+    "tfrecord-photos": {"image": (bytes, ()), "label": (np.int64, ())},
+    "tfrecord-features": {"dense": (np.float32, (13,)), "ids": (np.int64, (26,)), "label": (np.int64, ())},
+}
+
+
+def batch_size(case: str) -> int:
+    return {"tfrecord-features": 1024, "records": 256, "idx": 256}.get(case, 64)
+
+
+def numbers(batch: Any) -> list[Any]:
+    """What the trainer reads: each array, and the lengths of the strings."""
+    leaves = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, tuple | list) else [batch]
+    return [np.array(list(map(len, leaf))) if isinstance(leaf[0], bytes | str) else leaf for leaf in leaves]
+
+
+def timed(batches: Iterable[Any], settings: Settings, folder: str) -> float:
+    """The rate. The memory of all processes at the end, with shared pages counted once, goes to a file."""
+    stream = map(numbers, batches)
+    result = rate(stream, settings)
+    me = psutil.Process()
+    memory = sum(process.memory_full_info().pss for process in [me, *me.children(recursive=True)])
+    Path(folder, MEMORY_FILE).write_text(str(memory))
+    return result
+
+
+def feedline(settings: Settings, case: str, folder: str) -> float:
+    import feedline as fl
+
+    source = {
+        "tfrecord": lambda: fl.read_tfrecord(folder, FEATURES[case]),
+        "records": lambda: fl.read_records(folder, RECORD_BYTES).shuffle(),
+        "idx": lambda: fl.read_idx(folder).shuffle(),
+        "webdataset": lambda: fl.read_webdataset(folder, decode=case == "webdataset-arrays"),
+        "files": lambda: fl.read_files(folder).shuffle(),
+        "audio": lambda: fl.read_audio(folder).shuffle(),
+    }[case.partition("-")[0]]()
+    with fl.load(source.batch(batch_size(case)), workers=WORKERS) as loader:
+        return timed(loader.steps(), settings, folder)
+
+
+def tf_data(settings: Settings, case: str, folder: str) -> float:
+    import tensorflow as tf
+
+    files, buffer = sorted(glob.glob(f"{folder}/*")), 1 << 20
+    if case == "records":
+        records = tf.data.FixedLengthRecordDataset(files, RECORD_BYTES, buffer_size=buffer)
+    else:
+        records = tf.data.TFRecordDataset(files, num_parallel_reads=WORKERS if case == "tfrecord-photos" else None)
+    features = {
+        name: tf.io.FixedLenFeature(shape, tf.string if kind is bytes else kind)
+        for name, (kind, shape) in FEATURES.get(case, {}).items()
+    }
+
+    def parse(batch: Any) -> Any:
+        return tf.io.parse_example(batch, features) if features else tf.io.decode_raw(batch, tf.uint8)
+
+    batches = records.repeat().batch(batch_size(case)).map(parse, num_parallel_calls=tf.data.AUTOTUNE)
+    return timed(batches.prefetch(tf.data.AUTOTUNE).as_numpy_iterator(), settings, folder)
+
+
+def from_dataloader(settings: Settings, case: str, folder: str, dataset: Any, **options: Any) -> float:
+    from benchmarks.systems.torch_loader import epochs
+
+    with closing(epochs(dataset, batch_size=batch_size(case), persistent_workers=True, **options)) as batches:
+        return timed(batches, settings, folder)
+
+
+def webdataset(settings: Settings, case: str, folder: str) -> float:
+    import webdataset
+
+    dataset = webdataset.WebDataset(sorted(glob.glob(f"{folder}/*")), shardshuffle=False)
+    return from_dataloader(settings, case, folder, dataset.decode() if case == "webdataset-arrays" else dataset)
+
+
+class EachFile:
+    def __init__(self, folder: str, read: Any) -> None:
+        self.paths, self.read = sorted(glob.glob(f"{folder}/*")), read
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.read(self.paths[index])
+
+
+def dataloader(settings: Settings, case: str, folder: str) -> float:
+    if case == "idx":  # Read whole into memory, as torchvision's MNIST does.
+        dataset: Any = np.fromfile(f"{folder}/images-idx3-ubyte", np.uint8, offset=16).reshape(-1, 28, 28)
+    elif case == "audio":
+        import soundfile
+
+        dataset = EachFile(folder, lambda path: soundfile.read(path, dtype="float32", always_2d=True))
+    else:
+        dataset = EachFile(folder, lambda path: (path, Path(path).read_bytes()))
+    return from_dataloader(settings, case, folder, dataset, shuffle=True)
