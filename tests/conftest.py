@@ -5,6 +5,10 @@ import pytest
 from cluster import Cluster
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "soak: too long for every run; `make soak` runs these")
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data files, which lies beside the checkout if anywhere."""
