@@ -90,19 +90,13 @@ def test_real_files_give_their_expected_values(shared, kind):
     assert checked > 15
 
 
-def test_real_files_are_the_same_through_the_service(shared):
-    def as_text(name):
-        return lambda row: f"{name}: {exactly(row)}"
-
-    parts = [
-        pipeline.take(100).map(as_text(name))
-        for kind in READERS
-        for name, pipeline, count, _ in readable(shared, kind)
-        if count
-    ]
-    everything = fl.concat(*parts).batch(64)
-    with fl.load(everything, workers=2) as loader:
-        assert list(loader) == list(everything)
+def test_real_files_are_the_same_through_the_service(shared, cluster):
+    found = [pipeline.take(300) for kind in READERS for _, pipeline, count, _ in readable(shared, kind) if count]
+    streams = {f"file{number}": pipeline for number, pipeline in enumerate(found)}
+    cluster.produce(workers=2, **streams)
+    for name, pipeline in streams.items():
+        with cluster.subscribe(name) as loader:
+            assert exactly(list(loader)) == exactly(list(pipeline))
 
 
 @pytest.mark.parametrize("stream", [False, True])
