@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.producer.formats.paths import FileError, naming, open_binary
+from feedline.producer.formats.paths import FileError, is_url, naming, open_binary
 from feedline.protocol.extras import need
 
 BLOCK_BYTES = 1 << 20  # Large enough for numpy to pay, and small enough to hold one for each open shard.
 MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
+FEW_RECORDS = 32  # In a block. Checking so few one by one costs less than the copy that checking all at once needs.
 HEAD, TAIL = 12, 4
 
 _MASK = 0xA282EAD8
@@ -42,6 +45,7 @@ def read_blocks(path: str) -> Iterator[Block]:
     with open_binary(path) as file, naming(path):
         plain = _head_is_sound(file.read(HEAD))  # A record of 559,903 bytes starts just as gzip does.
     with open_binary(path, decompress=not plain) as file, naming(path):
+        rewinds = plain and not is_url(path)  # Reading part of a record again costs less than copying a block to it.
         data, first, wanted = b"", 0, BLOCK_BYTES
         while more := file.read(wanted):
             data += more
@@ -58,6 +62,9 @@ def read_blocks(path: str) -> Iterator[Block]:
                 if not _head_is_sound(data) or length > MAX_RECORD_BYTES:
                     raise _damaged(path, first, data)
                 wanted = max(wanted, HEAD + length + TAIL - len(data))
+                if rewinds and len(bounds) > 1:
+                    file.seek(-len(data), os.SEEK_CUR)
+                    data, wanted = b"", wanted + len(data)
         if data:
             raise FileError(f"{path!r} is cut short: it ends {len(data):,} bytes into record {first:,}")
 
@@ -80,6 +87,16 @@ def _find_records(data: bytes) -> list[int]:
 
 
 def _verify(block: Block, path: str) -> None:
+    if len(block.starts) > FEW_RECORDS and _is_sound(block):
+        return
+    view = memoryview(block.data)
+    for number, (start, end) in enumerate(zip(block.starts.tolist(), block.ends.tolist()), block.first):
+        head = block.data[start - HEAD : start]
+        if not _head_is_sound(head) or _checksum(view[start:end]) != view[end : end + TAIL]:
+            raise _damaged(path, number, head)
+
+
+def _is_sound(block: Block) -> bool:
     """Check all of a block's checksums in one call.
 
     A CRC that reads its own value, xored with a constant, is back in its first state. So with that written over each
@@ -90,12 +107,7 @@ def _verify(block: Block, path: str) -> None:
     places = np.concatenate([block.starts - TAIL, block.ends])
     rotated = words[places] - np.uint32(_MASK)
     words[places] = (rotated >> 17 | rotated << 15) ^ np.uint32(_RESET)
-    if _crc(copy) == 0:
-        return
-    for number, (start, end) in enumerate(zip(block.starts.tolist(), block.ends.tolist()), block.first):
-        head = block.data[start - HEAD : start]
-        if not _head_is_sound(head) or _checksum(block.data[start:end]) != block.data[end : end + TAIL]:
-            raise _damaged(path, number, head)
+    return bool(_crc32c()(copy) == 0)
 
 
 def _damaged(path: str, number: int, head: bytes) -> FileError:
@@ -108,10 +120,11 @@ def _head_is_sound(data: bytes) -> bool:
     return _checksum(data[:8]) == data[8:HEAD]
 
 
-def _checksum(data: bytes) -> bytes:
-    crc = _crc(data)
+def _checksum(data: bytes | memoryview) -> bytes:
+    crc: int = _crc32c()(data)
     return (((crc >> 15 | crc << 17) + _MASK) & 0xFFFF_FFFF).to_bytes(4, "little")
 
 
-def _crc(data: bytes | bytearray) -> int:
-    return int(need("fastcrc", "formats").crc32.iscsi(data))
+@functools.cache
+def _crc32c() -> Any:
+    return need("fastcrc", "formats").crc32.iscsi

@@ -22,6 +22,8 @@ Column = NDArray[Any] | list[Any]
 
 FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A  # The tags of length-delimited fields 1, 2 and 3.
 
+_any = np.count_nonzero  # On the short arrays of a few large records, several times quicker than .any().
+
 
 class _Unusual(Exception):
     """An encoding that protobuf's libraries don't write."""
@@ -111,6 +113,8 @@ class _Parser:
         columns: dict[str, Column] = {}
         for tag, decode in ((FIRST, self._features), (SECOND, self._feature_lists)):
             chosen = maps.tags == tag
+            if not chosen.any():
+                continue
             entries = self._fields(maps.starts[chosen], maps.ends[chosen], FIRST)
             pairs = self._fields(entries.starts, entries.ends, SECOND)
             if len(pairs.tags) != 2 * len(entries.tags) or (pairs.parents[::2] != pairs.parents[1::2]).any():
@@ -128,9 +132,10 @@ class _Parser:
 
     def _fields(self, starts: Offsets, ends: Offsets, last_tag: int) -> _Fields:
         """The fields of many messages. Each pass of the loop takes the next one from all that have more."""
-        parents = np.flatnonzero(starts < ends)
+        parents = (starts < ends).nonzero()[0]
         at, limits = starts[parents], ends[parents]
         passes: list[Any] = []
+        known_tags = bytes(range(FIRST, last_tag + 1, 8))
         while True:
             tags = self.bytes[at]
             at = at + 1
@@ -138,25 +143,25 @@ class _Parser:
             sizes = (byte & 0x7F).astype(np.int64)
             for shift in (7, 14, 21, 28):
                 longer = byte >> 7
-                if not longer.any():
+                if not _any(longer):
                     break
                 at += longer
                 byte = self.bytes.take(at, mode="clip") * longer
                 sizes |= (byte & 0x7F).astype(np.int64) << shift
             first = at + 1
             at = first + sizes
-            if ((at > limits) | (tags & 7 != 2) | (tags < FIRST) | (tags > last_tag) | (byte > 0x7F)).any():
+            if _any(at > limits) or tags.tobytes().translate(None, known_tags) or _any(byte > 0x7F):
                 raise _Unusual
             passes.append((parents, tags, first, at))
             more = at < limits
-            if not more.any():
+            if not _any(more):
                 break
-            if not more.all():
+            if _any(~more):
                 parents, at, limits = parents[more], at[more], limits[more]
         if len(passes) == 1:
             return _Fields(*passes[0])
         if len(passes[0][0]) == len(parents):
-            return _Fields(*(np.stack(part, axis=1).reshape(-1) for part in zip(*passes)))
+            return _Fields(*(np.array(part).T.reshape(-1) for part in zip(*passes)))
         joined = _Fields(*map(np.concatenate, zip(*passes)))
         order = np.argsort(joined.parents, kind="stable")
         return _Fields._make(part[order] for part in joined)
@@ -253,7 +258,7 @@ def _varints(packed: NDArray[np.uint8], lasts: Offsets) -> NDArray[np.int64]:
 
 
 def _once_each(parents: Offsets) -> Offsets:
-    if (parents[1:] == parents[:-1]).any():
+    if _any(parents[1:] == parents[:-1]):
         raise _Unusual
     return parents
 

@@ -120,10 +120,13 @@ def test_a_plain_file_that_starts_like_gzip(write):
     assert [len(row["x"]) for row in fl.read_tfrecord(path)] == [0x088B1F - 23]
 
 
-def test_any_changed_byte_and_any_cut_is_noticed(write):
+@pytest.mark.parametrize("few", [0, 3], ids=["all at once", "one by one"])
+def test_any_changed_byte_and_any_cut_is_noticed(write, monkeypatch, few):
+    monkeypatch.setattr(tfrecord_frames, "FEW_RECORDS", few)
     path = write(*(example({"x": [number]}) for number in range(3)))
     sound = path.read_bytes()
     size = len(sound) // 3
+    assert tfrecord_frames._is_sound(next(tfrecord_frames.read_blocks(str(path))))
     for at in range(len(sound)):
         path.write_bytes(sound[:at] + bytes([sound[at] ^ 0x10]) + sound[at + 1 :])
         cause = "isn't a TFRecord" if at < 12 else f"record {at // size} is wrong"
