@@ -104,6 +104,7 @@ CASES = {
     "tfrecord-photos": Case(write_tfrecord_photos, "tf_data", ("tensorflow",)),
     "tfrecord-features": Case(write_tfrecord_features, "tf_data", ("tensorflow",)),
     "records": Case(write_records, "tf_data", ("tensorflow",)),
+    "records-shuffled": Case(write_records, "tf_data", ("tensorflow",)),
     "idx": Case(write_idx, "dataloader", ("torch",)),
     "webdataset-photos": Case(write_webdataset_photos, "webdataset", ("torch", "webdataset")),
     "webdataset-arrays": Case(write_webdataset_arrays, "webdataset", ("torch", "webdataset")),

@@ -1,6 +1,6 @@
 """The loaders that benchmarks.readers times. Each imports its library late, so that memory counts only that one.
 
-Indexed formats are shuffled, except by tf.data, which can only read records in order. Sharded ones are read in order.
+Sharded formats and plain "records" are read in order. The rest are shuffled: by tf.data, through a buffer.
 """
 
 import glob
@@ -26,7 +26,7 @@ FEATURES = {
 
 
 def batch_size(case: str) -> int:
-    return {"tfrecord-features": 1024, "records": 256, "idx": 256}.get(case, 64)
+    return {"tfrecord-features": 1024, "records": 256, "records-shuffled": 256, "idx": 256}.get(case, 64)
 
 
 def numbers(batch: Any) -> list[Any]:
@@ -50,12 +50,13 @@ def feedline(settings: Settings, case: str, folder: str) -> float:
 
     source = {
         "tfrecord": lambda: fl.read_tfrecord(folder, FEATURES[case]),
-        "records": lambda: fl.read_records(folder, RECORD_BYTES).shuffle(),
+        "records": lambda: fl.read_records(folder, RECORD_BYTES),
         "idx": lambda: fl.read_idx(folder).shuffle(),
         "webdataset": lambda: fl.read_webdataset(folder, decode=case == "webdataset-arrays"),
         "files": lambda: fl.read_files(folder).shuffle(),
         "audio": lambda: fl.read_audio(folder).shuffle(),
     }[case.partition("-")[0]]()
+    source = source.shuffle() if case == "records-shuffled" else source
     with fl.load(source.batch(batch_size(case)), workers=WORKERS) as loader:
         return timed(loader.steps(), settings, folder)
 
@@ -64,7 +65,7 @@ def tf_data(settings: Settings, case: str, folder: str) -> float:
     import tensorflow as tf
 
     files, buffer = sorted(glob.glob(f"{folder}/*")), 1 << 20
-    if case == "records":
+    if case.startswith("records"):
         records = tf.data.FixedLengthRecordDataset(files, RECORD_BYTES, buffer_size=buffer)
     else:
         records = tf.data.TFRecordDataset(files, num_parallel_reads=WORKERS if case == "tfrecord-photos" else None)
@@ -76,7 +77,8 @@ def tf_data(settings: Settings, case: str, folder: str) -> float:
     def parse(batch: Any) -> Any:
         return tf.io.parse_example(batch, features) if features else tf.io.decode_raw(batch, tf.uint8)
 
-    batches = records.repeat().batch(batch_size(case)).map(parse, num_parallel_calls=tf.data.AUTOTUNE)
+    records = records.repeat().shuffle(10_000) if case == "records-shuffled" else records.repeat()
+    batches = records.batch(batch_size(case)).map(parse, num_parallel_calls=tf.data.AUTOTUNE)
     return timed(batches.prefetch(tf.data.AUTOTUNE).as_numpy_iterator(), settings, folder)
 
 

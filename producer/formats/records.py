@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import mmap
 import os
 import shutil
 import struct
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +32,8 @@ from feedline.producer.reader import Reader
 from feedline.producer.sources import indexed
 from feedline.protocol.errors import whole_number
 
-MAX_GAP_BYTES = 8 << 10  # Reading this much that isn't wanted costs about as much as one more call.
-MAX_SPAN_BYTES = 16 << 20  # The most that is read at once to pick rows from.
+# Rows are quickest to pick from a mapping, but its pages count as the worker's memory and it holds a descriptor.
+MAX_MAPPED_BYTES, MAX_MAPPED_FILES = 256 << 20, 32
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -53,10 +55,11 @@ class Records(Reader):
         self.size = self.dtype.itemsize * math.prod(shape)
         self.firsts = np.cumsum([0] + [part.rows for part in parts])
         self.in_place = [not is_url(part.path) and not is_gzip(part.path) for part in parts]
-        self._copies: _Copies | None = None
+        self.small = len(self) * self.size <= MAX_MAPPED_BYTES and len(parts) <= MAX_MAPPED_FILES
+        self._holder: _Held | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_copies": None}
+        return {**self.__dict__, "_holder": None}
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -75,15 +78,14 @@ class Records(Reader):
 
     def _read(self, number: int, wanted: NDArray[np.int64], rows: NDArray[np.uint8], places: NDArray[np.intp]) -> None:
         """Set `rows[places]` to the `wanted` rows of one file."""
-        path, size = self.parts[number].path, self.size
-        low, count = int(wanted.min()), int(np.ptp(wanted)) + 1
+        (path, _, count), size = self.parts[number], self.size
         with naming(path), self._opened(number) as (descriptor, start):
             if places[-1] - places[0] + 1 == len(places) and (np.diff(wanted) == 1).all():
-                _fill(rows[places[0] : places[-1] + 1], descriptor, start + low * size)
-            elif count * size <= min(MAX_SPAN_BYTES, len(wanted) * MAX_GAP_BYTES):
-                span = np.empty((count, size), np.uint8)
-                _fill(span, descriptor, start + low * size)
-                rows[places] = span[wanted - low]
+                _fill(rows[places[0] : places[-1] + 1], descriptor, start + int(wanted[0]) * size)
+            elif self.small and os.fstat(descriptor).st_size >= start + count * size:  # Or a read would be a SIGBUS.
+                mapping = self._held().mapping_of(path, descriptor)
+                stored = np.ndarray((count, size), np.uint8, mapping, start)
+                rows[places] = stored.take(wanted, axis=0)
             else:
                 view = rows.reshape(-1).data
                 for at, offset in zip((places * size).tolist(), (start + wanted * size).tolist()):
@@ -98,9 +100,12 @@ class Records(Reader):
             with open(part.path, "rb", buffering=0) as file:
                 yield file.fileno(), part.header
             return
-        if self._copies is None or self._copies.pid != os.getpid():
-            self._copies = _Copies()
-        yield self._copies.file.fileno(), self._copies.start_of(part.path) + part.header
+        yield self._held().copies.fileno(), self._held().start_of_copy(part.path) + part.header
+
+    def _held(self) -> _Held:
+        if self._holder is None or self._holder.pid != os.getpid():
+            self._holder = _Held()
+        return self._holder
 
     def identity(self) -> Any:
         names = relative_names([part.path for part in self.parts])
@@ -111,23 +116,34 @@ class Records(Reader):
         return f"record {index - self.firsts[number]} of {self.parts[number].path}"
 
 
-class _Copies:
-    """Gzipped and remote files, which are slow to read out of order, unpacked into one nameless temporary file."""
+class _Held:
+    """What one process keeps open."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
         self.starts: dict[str, int] = {}
-        weakref.finalize(self, self.file.close)
+        self.mappings: dict[str, mmap.mmap] = {}
 
-    def start_of(self, path: str) -> int:
+    @functools.cached_property
+    def copies(self) -> IO[bytes]:
+        """Gzipped and remote files, which are slow to read out of order, unpacked into one nameless file."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def start_of_copy(self, path: str) -> int:
         if path not in self.starts:
-            start = self.file.tell()
+            start = self.copies.tell()
             with open_binary(path, decompress=True) as source:
-                shutil.copyfileobj(source, self.file, 1 << 20)
-            self.file.flush()
+                shutil.copyfileobj(source, self.copies, 1 << 20)
+            self.copies.flush()
             self.starts[path] = start
         return self.starts[path]
+
+    def mapping_of(self, path: str, descriptor: int) -> mmap.mmap:
+        if path not in self.mappings:
+            self.mappings[path] = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        return self.mappings[path]
 
 
 def _fill(rows: NDArray[np.uint8], descriptor: int, offset: int) -> None:

@@ -10,8 +10,10 @@ import pytest
 import feedline as fl
 
 
-@pytest.mark.parametrize("size", [1, 7, 50_000])
-def test_records_in_any_order_across_files(tmp_path, size):
+@pytest.mark.parametrize("size", [1, 3073])
+@pytest.mark.parametrize("mapped_files", [0, 32])
+def test_records_in_any_order_across_files(tmp_path, monkeypatch, size, mapped_files):
+    monkeypatch.setattr("feedline.producer.formats.records.MAX_MAPPED_FILES", mapped_files)
     records = np.random.default_rng(0).integers(256, size=(300, size), dtype=np.uint8)
     for name, part, pack in (
         ("a", records[:200], bytes),
@@ -39,7 +41,8 @@ def test_sizes_that_do_not_fit(tmp_path, size, header, message):
 
 def test_a_file_that_shrinks_is_an_error(tmp_path):
     (tmp_path / "a.bin").write_bytes(bytes(100))
-    pipeline = fl.read_records(tmp_path, 10)
+    pipeline = fl.read_records(tmp_path, 10).shuffle()
+    assert len(list(pipeline)) == 10
     (tmp_path / "a.bin").write_bytes(bytes(95))
     with pytest.raises(fl.FeedlineError, match=r"a\.bin.*shorter"):
         list(pipeline)
