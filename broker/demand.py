@@ -45,12 +45,17 @@ class Demand:
         assert reader.stream
         need, sated = reader.need, True
         if need and need[0] in reader.ranges and reader.ranges[need[0]].lane.at(need[1]) is None:
-            if self._lease(reader.ranges[need[0]], need[1], now, urgent=True):
+            wish = reader.ranges[need[0]]
+            # Only the needed row may evict: an earlier one wouldn't be pinned, and two such could take turns for ever.
+            earlier = _earliest_nearby(wish.lane, need[1])
+            if earlier < need[1] and self._lease(wish, earlier, now, urgent=False):
+                return True
+            if self._lease(wish, need[1], now, urgent=True):
                 return True
             sated = False
         for wish in reader.ranges.values():
             if wish.covered < wish.stop and (row := wish.first_gap()) is not None:
-                if self._lease(wish, row, now, urgent=False):
+                if self._lease(wish, _earliest_nearby(wish.lane, row), now, urgent=False):
                     return True
                 sated = False
                 if reader.stream.info.order.plain or not any(_free_slots(p, 2) for p in reader.stream.producers):
@@ -63,7 +68,6 @@ class Demand:
         lane, stream = wish.lane, wish.lane.stream
         order, suspended = stream.info.order, None
         if not order.plain:
-            row = _earliest_nearby(lane, row)
             suspended = max((at for at in lane.generators if at <= row), default=None)
             if any(entry.chunk is None for entry in lane.overlapping(suspended or 0, row)):
                 return False  # The generator nearest to the row is at work.
@@ -75,14 +79,16 @@ class Demand:
             size = sizing.slot_bytes(stream, producer, stop - row)
             if (urgent or not producer.cramped) and _make_room(producer, size, now, urgent=urgent):
                 break
+            producer.cramped |= urgent  # Or prefetching would take each bit of room as it came free.
         else:
             return False
+        entry = Entry(lane, row, stop, producer, size, next(self._lease_ids))
         if suspended is not None:
             if lane.generators[suspended] is producer:
                 lane.resume(suspended)
+                entry.resumes = suspended
             else:
                 lane.close_generators()
-        entry = Entry(lane, row, stop, producer, size, next(self._lease_ids))
         lane.add(entry)
         producer.leases[entry.lease] = entry
         row_s, most_bytes = producer.streams[stream].row_s, 2 * sizing.chunk_bytes(stream, producer)
@@ -105,7 +111,7 @@ def _movable(lane: Lane, row: int, producer: Producer) -> bool:
 
 def _earliest_nearby(lane: Lane, row: int) -> int:
     """A generator can't go back, so start where the nearby reader that is furthest behind needs it."""
-    if row in lane.generators:
+    if row in lane.generators or lane.stream.info.order.plain:
         return row
     gaps = (wish.first_gap() for wish in lane.ranges if wish.stop >= row)
     return min([row, *(gap for gap in gaps if gap is not None)])

@@ -79,6 +79,7 @@ class Entry:
     producer: Producer
     size: int
     lease: int = 0
+    resumes: int | None = None  # The row of the generator that the lease goes on with.
     chunk: Chunk | None = None
     offer: Raw | None = None  # Encoded once for all readers.
     seconds: float = 0.0
@@ -152,6 +153,8 @@ class Entry:
         if self.chunk is None:
             del producer.leases[self.lease]
             producer.short.pop(self, None)
+            if self.resumes is not None:
+                lane.suspend(self.resumes, producer)
         else:
             del producer.held[self]
             if self.chunk.place:
@@ -226,6 +229,7 @@ class Lane:
     entries: list[Entry] = field(default_factory=list)  # In order, and never overlapping.
     ranges: dict[Range, None] = field(default_factory=dict)
     generators: dict[int, Producer] = field(default_factory=dict)  # By the row that each would give next.
+    hosts: dict[Producer, None] = field(default_factory=dict)  # All that may have a generator, known of or not.
     marks: dict[int, tuple[int, bool]] = field(default_factory=dict)  # At recent chunks' ends, and whether it ended.
     users: dict[int, None] = field(default_factory=dict)  # Readers with other ranks that were offered its chunks.
     touched_at: float = 0.0
@@ -263,6 +267,7 @@ class Lane:
     def suspend(self, row: int, producer: Producer) -> None:
         self.resume(row)
         self.generators[row] = producer
+        self.hosts[producer] = None
         producer.generators += 1
 
     def resume(self, row: int) -> None:
@@ -270,8 +275,9 @@ class Lane:
             producer.generators -= 1
 
     def close_generators(self) -> None:
-        for producer in dict.fromkeys(self.generators.values()):
+        for producer in self.hosts:
             producer.peer.send(Forget(self.stream.info.name, self.id))
+        self.hosts.clear()
         for row in list(self.generators):
             self.resume(row)
 

@@ -70,13 +70,14 @@ class Host:
         self.generators: dict[tuple[str, LaneId], dict[int, Worker]] = {}  # Then by row. Least recently used first.
         self._plain = {info.name for info in hello.streams if info.order.plain}
         self._last_stamp = hello.holder  # Random, so that a stamp isn't a number that rows are likely to hold.
-        self._address: tuple[str, int] | None = None  # Set while a welcome is still to be answered.
+        self._address = "", 0
+        self._welcomed = False  # And yet to answer.
         self._patience = 0
         self.serving = self._returning = False
 
     def greet(self) -> None:
         self.outbox.append(self.hello)
-        self.queue, self._address, self.serving = [], None, False
+        self.queue, self._welcomed, self.serving = [], False, False
         for worker in self.workers:
             for job in worker.jobs:
                 job.current = False
@@ -96,7 +97,7 @@ class Host:
             for row in list(self.generators.get((message.stream, message.lane), ())):
                 self._close(message.stream, message.lane, row)
         elif isinstance(message, m.ProducerWelcome):
-            self._address, self._patience = self._listen(message), _TICKS_TO_FINISH
+            self._address, self._welcomed, self._patience = self._listen(message), True, _TICKS_TO_FINISH
         elif isinstance(message, m.Refused):
             raise message.error()
 
@@ -131,13 +132,15 @@ class Host:
             self._last_stamp += 1
             self._stamp(job.offset, self._last_stamp)
             place = m.Place(self.hello.holder, job.offset, done.size, self._last_stamp)
-        if lease.stream not in self._plain:
-            self._ran(worker, lease, None if extent.last or extent.failure else extent.stop)
+        suspended_at = None if extent.last or extent.failure or lease.stream in self._plain else extent.stop
+        self._ran(worker, lease, suspended_at)
         chunk = m.Chunk(lease.lane, extent, place, done.name)
         if place:
             self.held[place.stamp] = m.Made(0, lease.stream, chunk, done.seconds)
         if self.serving:
             self.outbox.append(m.Made(lease.id * job.current, lease.stream, chunk, done.seconds))
+            if not job.current and suspended_at is not None:
+                self.outbox.append(m.Serving(*self._address, True, [(lease.stream, lease.lane, suspended_at)]))
 
     def need_room(self, number: int, need: NeedRoom) -> None:
         worker = self.workers[number]
@@ -145,8 +148,7 @@ class Host:
         self._take_back(worker, keep=1)  # Their slots may be what stands in the way.
         self._free(job)
         job.size = need.size
-        if job.lease.stream not in self._plain:
-            self._ran(worker, job.lease, None)
+        self._ran(worker, job.lease, None)
         if need.size > self.space.size:
             summary = (
                 f"one row takes {show_bytes(need.size)}, and this producer has only {show_bytes(self.space.size)} "
@@ -233,13 +235,13 @@ class Host:
         """After any number of events."""
         busy = any(worker.jobs for worker in self.workers)
         if (
-            self._address
+            self._welcomed
             and (self._patience <= 0 or not busy)
             and (self._returning or all(w.ready for w in self.workers))
         ):
             generators = [(*key, row) for key, rows in self.generators.items() for row in rows]
             self.outbox += [m.Serving(*self._address, self._returning, generators), *self.held.values()]
-            self._address, self.serving, self._returning = None, True, True
+            self._welcomed, self.serving, self._returning = False, True, True
         for worker in self.workers if busy else ():
             if worker.stalled:
                 job = worker.jobs[0]

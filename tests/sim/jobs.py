@@ -1,0 +1,233 @@
+"""Training jobs: for each rank the real Window and Position, with every batch compared to the oracle's."""
+
+from feedline.consumer.position import END_OF_EPOCH, NOT_YET, Position
+from feedline.consumer.window import Window
+from feedline.protocol.cut import Cut
+from feedline.protocol.errors import FeedlineError, Mismatch
+from feedline.protocol.limits import FETCH_SILENCE_S
+from feedline.protocol.messages import ReaderHello
+from feedline.protocol.order import Cursor
+from feedline.protocol.unpack import Unpacker
+
+from .network import Peer
+from .producers import table_of
+from .streams import END, PARAMS
+
+_UNPACKER = Unpacker("stream", batched=True)
+
+
+class Job:
+    """What the ranks' script does, and what they must agree on."""
+
+    def __init__(self, world, name, stream, most_ranks=4):
+        pick = world.pick
+        self.world, self.name, self.stream, self._most_ranks = world, name, stream, most_ranks
+        self.tail = pick("even", "even", "drop", "uneven")
+        self.prefetch = pick(None, None, 1, 2, 5)
+        self.step_s = pick(0, 0, 0.002, 0.02)
+        self.last_epoch = pick(0, 0, 1, 1, 2)
+        self.joins = world.chance(0.12)
+        self.together = world.chance(0.4)
+        self.new_params = pick(None, None, None, (0, pick(1, 2)))  # In which epoch and after which step,
+        self.breaks = pick(None, None, None, None, (pick(0, 1), pick(1, 2)))  # and likewise for a `break`.
+        self.ranks = []
+        self.started = self.paused = False
+
+    @property
+    def done(self):
+        return self.started and all(rank.done for rank in self.ranks)
+
+    def start(self, cursor=None, next_params=PARAMS[0]):
+        """With a number of ranks and a batch size that may differ from the last run's."""
+        ranks, batch = min(self._most_ranks, self.world.pick(1, 1, 1, 2, 2, 3, 4)), self.world.pick(1, 1, 2, 3, 5)
+        if self.tail == "even" and ranks > 1 and not self.stream.known_length:
+            batch += 1  # A loader refuses single samples here before it reads.
+        self.started, self.cursors, self.joined_at, self.variants = True, {}, None, {0, 1}
+        cuts = [Cut(batch, ranks, rank, self.tail) for rank in range(ranks)]
+        self.ranks = [Rank(self, cut, cursor, next_params) for cut in cuts]
+
+    def stop(self):
+        for rank in self.ranks:
+            rank.done = True
+            rank.leave()
+
+
+class Rank(Peer):
+    """It is its own Position's feed, in place of a ServedFeed."""
+
+    def __init__(self, job, cut, cursor, next_params):
+        world = job.world
+        self.job, self.cut, self.saved = job, cut, (cursor, next_params)
+        self._joins = job.joins and cursor is None
+        self._together = cut.ranks if job.together and cut.ranks > 1 else 0
+        name = f"{job.name}.{cut.rank}"
+        hello = ReaderHello(
+            world.new_id(), name, job.stream.name, job.name, cut.rank, cut.ranks, self._together, self._joins
+        )
+        self.window = Window(hello, job.prefetch)
+        super().__init__(world, name, self.window)
+        self.seek, self.change_params = self.window.seek, self.window.change_params
+        self._local = world.chance(0.5)
+        self._position = self._begun = None
+        self._expected = {}  # By each variant of the stream that fits the batches so far: what is still to come.
+        self._steps = 0  # In this epoch.
+        self._waits, self._news = True, None
+        self.done = False
+        self.served_at = world.now
+
+    def successor(self):
+        if not self.done:
+            self.job.ranks[self.cut.rank] = Rank(self.job, self.cut, *self.saved)
+
+    # The loader's thread.
+
+    def after_round(self):
+        window, remote = self.window, []
+        for piece in window.pieces():
+            if self._local:
+                self._fetch(piece)
+            else:
+                remote.append(piece)
+        if remote:
+            self.after(self.world.pick(0.001, 0.001, 0.01), self._fetch_remotely, remote)
+        window.tell()
+        super().after_round()
+        news = window.finished, window.error, window.welcome, window.together
+        if news != self._news and self._waits:
+            self._waits = False
+            self.after(0, self._train)
+        self._news = news
+
+    def _fetch_remotely(self, pieces):
+        passes = self.world.network.passes
+        for piece in pieces:
+            holder = self.world.arenas[piece.place.holder].owner
+            if holder.awake and passes(holder.name, self.name) and passes(self.name, holder.name):
+                self._fetch(piece)
+            else:
+                self.after(FETCH_SILENCE_S, self.window.missed, piece, "retry")
+
+    def _fetch(self, piece):
+        if not piece.wanted:
+            return
+        table, gather = self.world.arenas[piece.place.holder].read(piece.place), piece.filling.gather
+        if table is not None:
+            self.window.fetched(piece, gather.copy(piece.span.at, table, piece.rows))
+            return
+        self.world.seen["a chunk goes while it is copied"] += 1
+        gather.copy(piece.span.at, table_of([-1] * len(piece.rows)), range(len(piece.rows)))
+        self.window.missed(piece, "gone")
+
+    def next_block(self):
+        block = next((block for block in self.window.ready if not block.used), None)
+        if block:
+            block.begun = True
+        elif self.window.error:
+            raise self.window.error
+        return block
+
+    # The trainer.
+
+    def _open(self):
+        job, welcome = self.job, self.window.welcome
+        cursor, next_params = self.saved
+        self._stream = job.stream.edited(int(welcome.info.parts[0].details["code"]))
+        if self._joins:
+            cursor = welcome.cursor
+            job.joined_at = job.joined_at or cursor
+            # A broker keeps the joining point only in memory, and for a while.
+            assert cursor == job.joined_at or self.world.seen["amnesia"], "ranks joined at different rows"
+        self._position = Position(self, self.cut, _UNPACKER, cursor or Cursor())
+        self._position.next_params = next_params
+        self._expect()
+
+    def _expect(self):
+        cursor = self._position.cursor
+        self.saved = cursor, self._position.next_params
+        variants = (0, 1) if self._stream.fickle and self._stream.fickle[0] == cursor.epoch else (0,)
+        self._expected = {v: self._stream.steps(cursor.params, cursor.epoch, cursor.row, v, self.cut) for v in variants}
+        self._steps = 0
+
+    def _got(self, what):
+        self.world.note(self.name, "gets", what)
+        self.served_at = self.world.now
+        due = {variant: steps.pop(0) for variant, steps in self._expected.items()}
+        self._expected = {variant: steps for variant, steps in self._expected.items() if due[variant] == what}
+        assert self._expected, f"{self.name} with {self.cut} got {what}, not {list(due.values())}"
+
+    def _train(self):
+        job = self.job
+        if job.paused:
+            self.served_at = self.world.now
+            self.after(self.world.tick_s, self._train)
+            return
+        if self._position is None and self.window.welcome:
+            self._open()
+        try:
+            while (moved := self._position is not None and self._step()) and not (job.step_s or self.done):
+                pass
+        except FeedlineError as error:
+            self._raised(error)
+            return
+        if moved:
+            self.after(job.step_s, self._train)
+        self._waits = not moved
+
+    def _step(self):
+        position, job = self._position, self.job
+        epoch = position.epoch
+        if self._begun != epoch:
+            self._begun = epoch
+            self.window.begin(epoch, None)
+        batch = position.next()
+        if batch is NOT_YET:
+            return False
+        if batch is END_OF_EPOCH:
+            if self._together and self.window.together.epoch < epoch:
+                return False
+            self._got(END)
+            self._agree_on_the_variant()
+            self._next_epoch()
+            return True
+        cursor = position.cursor
+        self._got((batch.tolist(), cursor.row if self.cut.tail != "uneven" else self._next_row()))
+        if self.cut.tail != "uneven" and not self._stream.fickle and not self.world.seen["impostor"]:
+            agreed = job.cursors.setdefault((epoch, cursor.params, cursor.row), cursor)
+            assert cursor == agreed, f"ranks have different cursors: {cursor} and {agreed}"
+        self._steps += 1
+        if job.new_params == (epoch, self._steps):
+            position.set_params(PARAMS[1], this_epoch=False)
+        self.saved = cursor, position.next_params
+        if job.breaks == (epoch, self._steps):
+            self._next_epoch()
+        return True
+
+    def _next_row(self):
+        """Under tail="uneven" a rank's cursor may pass a last step in which it has no rows."""
+        row = self._position.cursor.row
+        due = [steps for steps in self._expected.values() if isinstance(steps[0], tuple)]
+        return next((s[0][1] for s in due if s[1] == END and 0 <= row - s[0][1] < self.cut.ranks), row)
+
+    def _agree_on_the_variant(self):
+        if self._stream.fickle and self._stream.fickle[0] == self._position.epoch and not self.world.seen["amnesia"]:
+            self.job.variants &= set(self._expected)
+            assert self.job.variants, "ranks ended an epoch on different runs of a generator"
+
+    def _next_epoch(self):
+        if self._position.epoch >= self.job.last_epoch:
+            self.done = True
+            self.leave()
+        else:
+            self._position.next_epoch()
+            self._expect()
+
+    def _raised(self, error):
+        self.world.seen[type(error).__name__] += 1
+        if isinstance(error, Mismatch):
+            assert self._stream.fickle or self.world.seen["impostor"], f"{self.name} raised {error!r}"
+            self.job.stop()
+        else:
+            self.world.note(self.name, "raises", error)
+            self._got(type(error).__name__)
+            self.done = True
+            self.leave()
