@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from benchmarks.data import BATCH_SIZES, PHOTO_SIDE, WORKERS, find_photos
 from benchmarks.plan import Settings
@@ -39,11 +39,19 @@ def random_corners(width: int, height: int) -> Corners:
     return 0, 0, width, height
 
 
-def with_pillow(data: bytes, corners: Callable[[int, int], Corners] = random_corners) -> np.ndarray:
-    photo = Image.open(io.BytesIO(data))
-    ImageOps.exif_transpose(photo, in_place=True)
-    photo = photo if photo.mode == "RGB" else photo.convert("RGB")
+def pillow_crop(photo: Image.Image, corners: Callable[[int, int], Corners]) -> np.ndarray:
     return np.array(photo.crop(corners(*photo.size)).resize(SIZE, Image.Resampling.BILINEAR))
+
+
+def with_pillow(data: bytes, corners: Callable[[int, int], Corners] = random_corners) -> np.ndarray:
+    """The calls that torchvision's ImageFolder and RandomResizedCrop make."""
+    return pillow_crop(Image.open(io.BytesIO(data)).convert("RGB"), corners)
+
+
+def with_pillow_tuned(data: bytes, corners: Callable[[int, int], Corners] = random_corners) -> np.ndarray:
+    """Without the copy that `convert` makes of a picture that is RGB already."""
+    photo = Image.open(io.BytesIO(data))
+    return pillow_crop(photo if photo.mode == "RGB" else photo.convert("RGB"), corners)
 
 
 def with_opencv(data: bytes, corners: Callable[[int, int], Corners] = random_corners, area: bool = False) -> np.ndarray:
@@ -72,6 +80,7 @@ def with_feedline(data: bytes, corners: Callable[[int, int], Corners]) -> np.nda
 RECIPES = {
     FEEDLINE: with_feedline,
     "DataLoader, Pillow": with_pillow,
+    "DataLoader, Pillow tuned": with_pillow_tuned,
     "DataLoader, OpenCV linear": with_opencv,
     "DataLoader, OpenCV area": with_opencv_area,
 }
