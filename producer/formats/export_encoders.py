@@ -143,7 +143,10 @@ def _member(name: str, value: Any) -> tuple[str, bytes]:
         np.save(file, array.astype(np.float32) if array.dtype.kind == "V" else array)  # npy has no bfloat16.
         needed, data = "npy", file.getvalue()
     else:
-        needed, data = "json", json.dumps(value, default=_listed).encode()
+        try:
+            needed, data = "json", json.dumps(value, default=_listed).encode()
+        except ShapeError:  # JSON has no bytes.
+            needed, data = "mp", msgpack.packb(value, default=_listed)
     if DECODERS.get(extension) is not DECODERS[needed]:
         return f"{name}.{needed}", data
     return name, gzip.compress(data, mtime=0) if name.endswith(".gz") else data
@@ -151,7 +154,7 @@ def _member(name: str, value: Any) -> tuple[str, bytes]:
 
 def _listed(value: Any) -> Any:
     if kind_of(value) not in _ARRAYS:
-        raise ShapeError(f"a {type(value).__name__} inside a list can't be stored as JSON. Give it a field of its own.")
+        raise ShapeError(f"a {type(value).__name__} can't be stored as JSON. Convert it in a .map(...).")
     return as_array(value).tolist()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from feedline.producer.formats.webdataset_tar import BLOCK
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.extras import need
+from feedline.protocol.values import widened
 
 ROW_GROUP_BYTES = 16 << 20  # A shuffled read decodes a whole row group for one row.
 ROW_GROUP_ROWS = 65_536
@@ -134,11 +135,15 @@ def _column(name: str, values: list[Any]) -> Any:
     arrow = _arrow()
     arrays = [value for value in values if isinstance(value, np.ndarray)]
     try:
+        if any(isinstance(value, np.datetime64 | np.timedelta64) for value in values):
+            times = np.array([value for value in values if value is not None])
+            return arrow.array(np.array(values, times.dtype))
         if not any(array.ndim > 1 for array in arrays):
             return arrow.array(values)
         if len({array.ndim for array in arrays}) > 1 or len(arrays) + sum(v is None for v in values) < len(values):
             raise ValueError("its rows have different numbers of axes")
-        column, shapes = arrow.array(np.concatenate(arrays, axis=None)), np.array([array.shape for array in arrays])
+        column = arrow.array(np.concatenate(widened(arrays, (name,)), axis=None))
+        shapes = np.array([array.shape for array in arrays])
         for axis in reversed(range(shapes.shape[1])):
             lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
             column = arrow.ListArray.from_arrays(arrow.array(np.append(0, lengths.cumsum()), arrow.int32()), column)

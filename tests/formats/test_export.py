@@ -1,5 +1,6 @@
 """fl.export and `feedline export`."""
 
+import datetime
 import io
 import json
 import os
@@ -106,6 +107,15 @@ def test_pyarrow_reads_our_parquet(tmp_path):
         assert Image.open(io.BytesIO(row.pop("picture"))).tobytes() == given.pop("picture").tobytes()
         assert row.pop("meta.name") == given.pop("meta")["name"]
         assert row == {name: np.asarray(value, object).tolist() for name, value in given.items()}
+
+
+def test_dates_and_lists_of_bytes(tmp_path):
+    rows = fl.indexed([{"day": np.datetime64("2020-02-29"), "tags": [b"a"]}, {"day": None, "tags": [b"b", b"c"]}])
+    columns = pyarrow.parquet.read_table(fl.export(rows, tmp_path / "a", "parquet", workers=0)).to_pydict()
+    assert columns == {"day": [datetime.date(2020, 2, 29), None], "tags": [[b"a"], [b"b", b"c"]]}
+    first, second = fl.read_webdataset(fl.export(rows, tmp_path / "b", "webdataset", workers=0))
+    assert first == {"__key__": "000000000", "day.npy": np.datetime64("2020-02-29"), "tags.mp": [b"a"]}
+    assert second == {"__key__": "000000001", "tags.mp": [b"b", b"c"]}
 
 
 def test_a_parquet_column_widens_in_every_shard(tmp_path, monkeypatch):
