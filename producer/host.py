@@ -33,6 +33,7 @@ class Job:
     offset: int | None = None
     current: bool = True  # Whether the broker of this session knows of it.
     short: bool = False  # Whether the broker has been asked for room.
+    made: bool = False  # Whether its worker has made the rows, which may still lack a slot.
     deaths: list[Death] = field(default_factory=list)
     fatal: tuple[int, Failure] | None = None
 
@@ -133,7 +134,9 @@ class Host:
             self._stamp(job.offset, self._last_stamp)
             place = m.Place(self.hello.holder, job.offset, done.size, self._last_stamp)
         suspended_at = None if extent.last or extent.failure or lease.stream in self._plain else extent.stop
-        self._ran(worker, lease, suspended_at)
+        self._use_generator(worker, job)
+        if suspended_at is not None:
+            self._suspend(worker, lease, suspended_at)
         chunk = m.Chunk(lease.lane, extent, place, done.name)
         if place:
             self.held[place.stamp] = m.Made(0, lease.stream, chunk, done.seconds)
@@ -148,7 +151,7 @@ class Host:
         self._take_back(worker, keep=1)  # Their slots may be what stands in the way.
         self._free(job)
         job.size = need.size
-        self._ran(worker, job.lease, None)
+        self._use_generator(worker, job)
         if need.size > self.space.size:
             summary = (
                 f"one row takes {show_bytes(need.size)}, and this producer has only {show_bytes(self.space.size)} "
@@ -197,37 +200,39 @@ class Host:
         while len(worker.jobs) > keep:
             job = worker.jobs.pop()
             self._free(job)
-            job.short = False
+            job.short = job.made = False
             if job.current:
                 self.queue.insert(0, job)
 
     # Generators.
 
-    def _ran(self, worker: Worker, lease: m.Lease, suspended_at: int | None) -> None:
-        """The worker used its nearest generator for the lease, and may have left it suspended."""
-        key = lease.stream, lease.lane
-        rows = self.generators.pop(key, {})
-        used = max((row for row, owner in rows.items() if owner is worker and row <= lease.start), default=None)
+    def _use_generator(self, worker: Worker, job: Job) -> None:
+        """The worker has gone on with its nearest generator, if it had one."""
+        key = job.lease.stream, job.lease.lane
+        rows = {} if job.made else self.generators.get(key, {})
+        job.made = True
+        used = max((row for row, owner in rows.items() if owner is worker and row <= job.lease.start), default=None)
         if used is not None:
-            rows.pop(used).generators -= 1
-        if suspended_at is not None:
-            if (other := rows.pop(suspended_at, None)) is not None:
-                other.generators -= 1
-                if other is not worker:
-                    self.orders.append((other.number, Release(*key, suspended_at)))
-            rows[suspended_at] = worker
-            worker.generators += 1
-        if rows:
-            self.generators[key] = rows
+            self._unlist(*key, used)
+
+    def _suspend(self, worker: Worker, lease: m.Lease, row: int) -> None:
+        key = lease.stream, lease.lane
+        if (other := self.generators.get(key, {}).get(row)) is not None:
+            (self._unlist if other is worker else self._close)(*key, row)
+        self.generators[key] = {**self.generators.pop(key, {}), row: worker}
+        worker.generators += 1
         if len(self.generators) > MAX_GENERATORS:
             self.handle(m.Forget(*next(iter(self.generators))))
 
-    def _close(self, stream: str, lane: LaneId, row: int) -> None:
+    def _unlist(self, stream: str, lane: LaneId, row: int) -> Worker:
         worker = self.generators[stream, lane].pop(row)
         worker.generators -= 1
-        self.orders.append((worker.number, Release(stream, lane, row)))
         if not self.generators[stream, lane]:
             del self.generators[stream, lane]
+        return worker
+
+    def _close(self, stream: str, lane: LaneId, row: int) -> None:
+        self.orders.append((self._unlist(stream, lane, row).number, Release(stream, lane, row)))
 
     # Deciding.
 
@@ -285,7 +290,7 @@ class Host:
             return min(free, key=lambda worker: (bool(worker.jobs), worker.generators), default=None)
         owner = rows[nearest]
         idle = next((w for w in free if not w.jobs and w.generators + 2 <= owner.generators), None)
-        if idle and lease.movable and owner.jobs:
+        if idle and lease.movable and owner.jobs and all(other.lease.lane != lease.lane for other in owner.jobs):
             self._close(lease.stream, lease.lane, nearest)
             return idle
         return owner if can_take(owner) else None

@@ -34,8 +34,9 @@ def kill_a_producer(world):
 
 
 def kill_a_rank(world):
+    """Only where ranks are passed by hand. A launcher restarts all of them."""
     rank = _any(world, Rank)
-    return _kill(world, rank) if rank and rank.saved[0] else None
+    return _kill(world, rank) if rank and rank.saved.cursor and not rank.job.together else None
 
 
 def kill_a_worker(world):
@@ -53,7 +54,7 @@ def restart_a_job(world):
         return None
     for other in rank.job.ranks:
         _kill(world, other)
-    return lambda: rank.job.start(*rank.saved)
+    return lambda: rank.job.start(rank.saved)
 
 
 def freeze(world):

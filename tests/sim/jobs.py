@@ -1,5 +1,7 @@
 """Training jobs: for each rank the real Window and Position, with every batch compared to the oracle's."""
 
+from typing import NamedTuple
+
 from feedline.consumer.position import END_OF_EPOCH, NOT_YET, Position
 from feedline.consumer.window import Window
 from feedline.protocol.cut import Cut
@@ -16,6 +18,15 @@ from .streams import END, PARAMS
 _UNPACKER = Unpacker("stream", batched=True)
 
 
+class Saved(NamedTuple):
+    cursor: Cursor | None = None
+    next_params: str = PARAMS[0]
+    variants: tuple = (0, 1)  # Those that fit the epoch's batches so far.
+
+
+_FRESH = Saved()
+
+
 class Job:
     """What the ranks' script does, and what they must agree on."""
 
@@ -27,7 +38,7 @@ class Job:
         self.step_s = pick(0, 0, 0.002, 0.02)
         self.last_epoch = pick(0, 0, 1, 1, 2)
         self.joins = world.chance(0.12)
-        self.together = world.chance(0.4)
+        self.together = not self.joins and world.chance(0.4)
         self.new_params = pick(None, None, None, (0, pick(1, 2)))  # In which epoch and after which step,
         self.breaks = pick(None, None, None, None, (pick(0, 1), pick(1, 2)))  # and likewise for a `break`.
         self.ranks = []
@@ -37,14 +48,14 @@ class Job:
     def done(self):
         return self.started and all(rank.done for rank in self.ranks)
 
-    def start(self, cursor=None, next_params=PARAMS[0]):
+    def start(self, saved=_FRESH):
         """With a number of ranks and a batch size that may differ from the last run's."""
         ranks, batch = min(self._most_ranks, self.world.pick(1, 1, 1, 2, 2, 3, 4)), self.world.pick(1, 1, 2, 3, 5)
         if self.tail == "even" and ranks > 1 and not self.stream.known_length:
             batch += 1  # A loader refuses single samples here before it reads.
-        self.started, self.cursors, self.joined_at, self.variants = True, {}, None, {0, 1}
+        self.started, self.cursors, self.joined_at, self.variants = True, {}, None, {}
         cuts = [Cut(batch, ranks, rank, self.tail) for rank in range(ranks)]
-        self.ranks = [Rank(self, cut, cursor, next_params) for cut in cuts]
+        self.ranks = [Rank(self, cut, saved) for cut in cuts]
 
     def stop(self):
         for rank in self.ranks:
@@ -55,10 +66,10 @@ class Job:
 class Rank(Peer):
     """It is its own Position's feed, in place of a ServedFeed."""
 
-    def __init__(self, job, cut, cursor, next_params):
+    def __init__(self, job, cut, saved):
         world = job.world
-        self.job, self.cut, self.saved = job, cut, (cursor, next_params)
-        self._joins = job.joins and cursor is None
+        self.job, self.cut, self.saved = job, cut, saved
+        self._joins = job.joins and saved.cursor is None
         self._together = cut.ranks if job.together and cut.ranks > 1 else 0
         name = f"{job.name}.{cut.rank}"
         hello = ReaderHello(
@@ -77,7 +88,7 @@ class Rank(Peer):
 
     def successor(self):
         if not self.done:
-            self.job.ranks[self.cut.rank] = Rank(self.job, self.cut, *self.saved)
+            self.job.ranks[self.cut.rank] = Rank(self.job, self.cut, self.saved)
 
     # The loader's thread.
 
@@ -130,7 +141,7 @@ class Rank(Peer):
 
     def _open(self):
         job, welcome = self.job, self.window.welcome
-        cursor, next_params = self.saved
+        cursor, next_params, variants = self.saved
         self._stream = job.stream.edited(int(welcome.info.parts[0].details["code"]))
         if self._joins:
             cursor = welcome.cursor
@@ -139,24 +150,34 @@ class Rank(Peer):
             assert cursor == job.joined_at or self.world.seen["amnesia"], "ranks joined at different rows"
         self._position = Position(self, self.cut, _UNPACKER, cursor or Cursor())
         self._position.next_params = next_params
-        self._expect()
+        self._expect(variants)
 
-    def _expect(self):
+    def _expect(self, variants=(0, 1)):
         cursor = self._position.cursor
-        self.saved = cursor, self._position.next_params
-        variants = (0, 1) if self._stream.fickle and self._stream.fickle[0] == cursor.epoch else (0,)
+        self.saved = Saved(cursor, self._position.next_params, variants)
+        variants = variants if self._stream.fickle and self._stream.fickle[0] == cursor.epoch else (0,)
         self._expected = {v: self._stream.steps(cursor.params, cursor.epoch, cursor.row, v, self.cut) for v in variants}
         self._steps = 0
 
-    def _got(self, what):
+    def _got(self, what, row=None):
         self.world.note(self.name, "gets", what)
         self.served_at = self.world.now
         due = {variant: steps.pop(0) for variant, steps in self._expected.items()}
-        self._expected = {variant: steps for variant, steps in self._expected.items() if due[variant] == what}
-        assert self._expected, f"{self.name} with {self.cut} got {what}, not {list(due.values())}"
+
+        def fits(variant):
+            # Under tail="uneven" a rank's cursor may pass a last step in which it has no rows.
+            may_pass = row and self.cut.tail == "uneven" and self._expected[variant][:1] == [(END, None)]
+            return due[variant][0] == what and 0 <= (row or 0) - (due[variant][1] or 0) < (
+                self.cut.ranks if may_pass else 1
+            )
+
+        self._expected = {variant: steps for variant, steps in self._expected.items() if fits(variant)}
+        assert self._expected, f"{self.name} with {self.cut} got {what, row}, not {list(due.values())}"
 
     def _train(self):
         job = self.job
+        if self.done:
+            return
         if job.paused:
             self.served_at = self.world.now
             self.after(self.world.tick_s, self._train)
@@ -190,36 +211,40 @@ class Rank(Peer):
             self._next_epoch()
             return True
         cursor = position.cursor
-        self._got((batch.tolist(), cursor.row if self.cut.tail != "uneven" else self._next_row()))
+        self._got(batch.tolist(), cursor.row)
         if self.cut.tail != "uneven" and not self._stream.fickle and not self.world.seen["impostor"]:
             agreed = job.cursors.setdefault((epoch, cursor.params, cursor.row), cursor)
             assert cursor == agreed, f"ranks have different cursors: {cursor} and {agreed}"
         self._steps += 1
         if job.new_params == (epoch, self._steps):
             position.set_params(PARAMS[1], this_epoch=False)
-        self.saved = cursor, position.next_params
+        self.saved = Saved(cursor, position.next_params, tuple(self._expected))
         if job.breaks == (epoch, self._steps):
             self._next_epoch()
         return True
 
-    def _next_row(self):
-        """Under tail="uneven" a rank's cursor may pass a last step in which it has no rows."""
-        row = self._position.cursor.row
-        due = [steps for steps in self._expected.values() if isinstance(steps[0], tuple)]
-        return next((s[0][1] for s in due if s[1] == END and 0 <= row - s[0][1] < self.cut.ranks), row)
-
     def _agree_on_the_variant(self):
-        if self._stream.fickle and self._stream.fickle[0] == self._position.epoch and not self.world.seen["amnesia"]:
-            self.job.variants &= set(self._expected)
-            assert self.job.variants, "ranks ended an epoch on different runs of a generator"
+        cursor = self.saved.cursor
+        if self._stream.fickle and self._stream.fickle[0] == cursor.epoch and not self.world.seen["amnesia"]:
+            variants = self.job.variants.setdefault(cursor.params, {0, 1})
+            variants &= set(self._expected)
+            assert variants, "ranks ended an epoch on different runs of a generator"
 
     def _next_epoch(self):
         if self._position.epoch >= self.job.last_epoch:
-            self.done = True
-            self.leave()
+            self._end()
         else:
             self._position.next_epoch()
             self._expect()
+
+    def _end(self):
+        """No protocol can let a rank leave before the others have heard that it began, and survive a broker's death."""
+        self.done, epoch = True, self._position.epoch
+        others = [rank for rank in self.job.ranks if self._together and rank.alive and not rank.done]
+        if any(rank.window.together.epoch < epoch for rank in others):
+            self.after(0.25, self._end)
+        else:
+            self.leave()
 
     def _raised(self, error):
         self.world.seen[type(error).__name__] += 1
@@ -229,5 +254,4 @@ class Rank(Peer):
         else:
             self.world.note(self.name, "raises", error)
             self._got(type(error).__name__)
-            self.done = True
-            self.leave()
+            self._end()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import msgspec
 
 from feedline.protocol import plan
-from feedline.protocol.limits import GIB, SILENCE_S, SPARE_S
+from feedline.protocol.limits import GIB, MIB, SILENCE_S, SPARE_S
 
 from . import invariants
 from .faults import FAULTS
@@ -71,7 +71,9 @@ def random_story(world, scale):
     if count > 1 and world.chance(0.3):
         _outlast_a_stuck_job(world, jobs)
     finish(world, jobs)
-    if not faults and arena_bytes == GIB and not any(stream.poison or stream.fickle for stream in streams):
+    # Cheap big rows aren't kept for a job that is yet to come, and nor are failures.
+    kept = not any(stream.poison or stream.fickle or max(stream.row_bytes) >= MIB for stream in streams)
+    if kept and not faults and arena_bytes == GIB:
         assert max(world.made.values(), default=1) == 1, "a row was made twice with room to spare and no fault"
     wind_down(world)
 
@@ -120,7 +122,9 @@ def finish(world, jobs):
         if not all(job.done for job in jobs):
             for rank in world.living(Rank):
                 waited_s = world.now - max(rank.served_at, calm_at)
-                assert rank.job not in jobs or waited_s < PATIENCE_S, f"{rank.name} hangs: {rank.window.waiting}"
+                assert rank.job not in jobs or rank.done or waited_s < PATIENCE_S, (
+                    f"{rank.name} hangs: {rank.window.waiting}"
+                )
             assert world.now - calm_at < 100 * PATIENCE_S, "a job never ends"
             world.after(PATIENCE_S / 4, watch)
 
@@ -133,8 +137,10 @@ def wind_down(world):
     stormy = world.seen["storm"]
     world.run_for(2 * SILENCE_S + 2 if stormy else 0.1)  # A late copy of a hello looks like a peer until it is silent.
     broker, failure = world.broker, None
-    for _ in range(8):
-        broker.after(0, lambda: _age(broker))
+    for attempt in range(1, 9):
+        # The broker's tables see a later time than its sessions do, which saves many heartbeats.
+        for age in (2 * attempt, 2 * attempt + 1):
+            broker.after(0, broker.state.tick, broker.now + age * (SPARE_S + 1))
         world.run_for(0.05)
         try:
             for process in world.processes:
@@ -150,9 +156,3 @@ def wind_down(world):
     world.run_for(0.05)
     broker.switchboard.tick(broker.now + SILENCE_S + 1)
     invariants.broker_is_empty(broker.switchboard)
-
-
-def _age(broker):
-    """Let the broker's tables see a later time than its sessions do, which saves many heartbeats."""
-    broker.state.tick(broker.now + SPARE_S + 1)
-    broker.state.tick(broker.now + 2 * SPARE_S + 2)

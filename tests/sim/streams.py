@@ -94,9 +94,9 @@ class Stream:
         ranks, batch, full, at = cut.ranks, cut.batch, cut.ranks * cut.batch, first_row
         unforeseen = None in rows and not self.known_length  # Then no step knows of the tail.
         left = len(rows) - at
-        if cut.tail == "even" and left and not unforeseen:
-            if (left < ranks and not at) or (left >= ranks and batch == 1 and left % ranks):
-                return [REFUSED]
+        unequal = (left < ranks and not at) or (left >= ranks and batch == 1 and left % ranks)
+        if cut.tail == "even" and left and unequal and not unforeseen:
+            return [(REFUSED, None)]
         steps = []
         while left := len(rows) - at:
             size = min(left, full)
@@ -107,11 +107,11 @@ class Stream:
                     size = (left + 1) // 2
             step, at = rows[at : at + size], at + size
             if None in step:
-                return [*steps, FAILS]
+                return [*steps, (FAILS, None)]
             shares = [len(step[rank::ranks]) for rank in range(ranks)]
             if shares[cut.rank]:
                 steps.append((step[sum(shares[: cut.rank]) :][: shares[cut.rank]], at))
-        return [*steps, END]
+        return [*steps, (END, None)]
 
 
 def random_stream(world, name, scale):
