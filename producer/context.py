@@ -26,7 +26,9 @@ class Context:
     def __init__(self, epoch: int = 0, params: str = "{}", seed: int | None = None) -> None:
         self.epoch = epoch
         self.params: dict[str, Any] = json.loads(params)
+        self.params_text = params
         self._seed = seed
+        self._branches = 0
         self._position = 0
         self._rng: np.random.Generator | None = None
 
@@ -37,6 +39,11 @@ class Context:
             seed = None if self._seed is None else self._seed << 64 | self._position
             self._rng = np.random.Generator(np.random.PCG64(seed))
         return self._rng
+
+    def branch(self) -> Context:
+        """The same epoch and params, with random numbers that don't depend on what is drawn here."""
+        self._branches += 1
+        return Context(self.epoch, self.params_text, derive(self._seed, self._branches))
 
 
 _current = Context()
@@ -143,11 +150,17 @@ class Dice:
             self.restore(states)
 
 
-@contextmanager
-def within(inner: Context) -> Iterator[None]:
+def switch(inner: Context) -> Context:
+    """Make `inner` current, and return the one before."""
     global _current
     outer, _current = _current, inner
+    return outer
+
+
+@contextmanager
+def within(inner: Context) -> Iterator[None]:
+    outer = switch(inner)
     try:
         yield
     finally:
-        _current = outer
+        switch(outer)

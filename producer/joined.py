@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice, zip_longest
+from itertools import chain, count, islice, zip_longest
 
 import numpy as np
 
@@ -239,16 +239,26 @@ class MixedTasks(Tasks):
         return (Phase(tasks, tasks),)
 
     def _share(self, source: Tasks, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        for again in count() if self.size is not None else [0]:
+        def rows(tasks: Iterable[int], again: int) -> Iterator[Sample]:
+            return chain.from_iterable(source.samples(one, _epoch_of_pass(epoch, again), trail) for one in tasks)
+
+        empty = True
+        for again in count():
             # Later passes go through all tasks, so that a small or empty share isn't repeated while others wait.
-            tasks = [*range(task, source.count), *range(task)] if again else range(task, source.count, self.count)
-            empty = True
-            for its_task in tasks:
-                for sample in source.samples(its_task, _epoch_of_pass(epoch, again), trail):
-                    empty = False
-                    yield sample
+            tasks = chain(range(task, source.count), range(task)) if again else range(task, source.count, self.count)
+            for sample in rows(tasks, again):
+                if again and self.size is None:
+                    return  # Only this task's share was empty.
+                empty, place = False, trail.place
+                yield sample
+                trail.place = place
             if empty and again:
-                raise UsageError(f"mix can't repeat its source number {self.inputs.index(source)}, which has no rows")
+                raise UsageError(
+                    f"mix has a source with no rows: {source.traits().label}. Leave it out, or give it a weight of 0."
+                )
+            if self.size is None and not empty:
+                return
+            empty = True
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         shares = [self._share(source, task, epoch, trail) for source in self.inputs]

@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any
 
 from feedline.producer import checks, rewrite, steps
-from feedline.producer.calls import name_of
+from feedline.producer.column_steps import MapColumns
 from feedline.producer.describe import Description, describe
 from feedline.producer.fingerprint import fingerprint
 from feedline.producer.local import first_epoch
@@ -55,7 +55,7 @@ class Pipeline:
         """A vectorised map: `fn` takes up to `size` rows as columns, and returns as many."""
         arguments = checks.function("map_batches", fn), whole_number("size", size)
         opened = self._rows_only("map_batches").opened(None)
-        step = ColumnMapped if isinstance(opened.node, Rows) else steps.MapColumns
+        step = ColumnMapped if isinstance(opened.node, Rows) else MapColumns
         return opened.then(lambda node: step(*arguments, inputs=(node,)))
 
     def filter(self, fn: Callable[[Any], Any]) -> Pipeline:
@@ -100,9 +100,12 @@ class Pipeline:
             raise UsageError(
                 f"split needs fractions above 0 that add up to 1 or less, such as (0.9, 0.1), not {fractions}"
             )
-        self._not_after_take("split")
         edges = [0.0, *(1.0 if math.isclose(edge, 1) else edge for edge in accumulate(map(float, fractions)))]
-        return tuple(replace(self, node=rewrite.part(self.node, *between, seed)) for between in pairwise(edges))
+        node = self._in_one_task().node
+        parts = [rewrite.part(node, *between, seed) for between in pairwise(edges)]
+        if isinstance(node, Rows) and not all(isinstance(part, Rows) and part.length for part in parts):
+            raise UsageError(f"split{fractions} of {node.length} rows leaves a part empty. Give it a larger fraction.")
+        return tuple(replace(self, node=part) for part in parts)
 
     def batch(self, size: int, *, pad: Any = None, collate_fn: Callable[[list[Any]], Any] | None = None) -> Pipeline:
         """Stack `size` samples. As the last step this is only a default, which each job may change."""
@@ -210,24 +213,21 @@ class Pipeline:
 
     def opened(self, step: str | None) -> Pipeline:
         """Ready for another step. A `step` that is named moves rows or changes their number."""
-        if step:
-            self._not_after_take(step)
-        return self._made_whole(None) if self.batch_size else self
+        opened = self._made_whole(None) if self.batch_size else self
+        return opened._in_one_task() if step else opened
 
     def _made_whole(self, collate_fn: Callable[[list[Any]], Any] | None) -> Pipeline:
         size = self.batch_size or 1
         if isinstance(self.node, Rows):
             return Pipeline(Grouped(size, size, True, self.pad, collate_fn, inputs=(self.node,)), whole=True)
-        self._not_after_take(f"batch(collate_fn={name_of(collate_fn)})" if collate_fn else "a step after batch")
-        source = rewrite.for_whole_batches(self.node, size)
+        source = rewrite.for_whole_batches(self._in_one_task().node, size)
         return Pipeline(steps.Batch(size, self.pad, collate_fn, inputs=(source,)), whole=True)
 
-    def _not_after_take(self, step: str) -> None:
-        if self.limit is not None:
-            raise UsageError(
-                f"{step} can't follow take here: take counts over the whole epoch, which no one task of this source "
-                "sees. Put take last."
-            )
+    def _in_one_task(self) -> Pipeline:
+        """If it ends in a `take`, which counts over the whole epoch."""
+        if self.limit is None:
+            return self
+        return replace(self, node=steps.Taken(self.limit, self.order.turn, inputs=(self.node,)), limit=None)
 
     def _rows_only(self, step: str) -> Pipeline:
         if self.batch_size or self.whole:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from feedline.producer import steps
+from feedline.producer.column_steps import BufferShuffle, MapColumns
 from feedline.producer.context import derive
 from feedline.producer.joined import ChainedTasks, MixedRows, MixedTasks, Routed, ZippedTasks
 from feedline.producer.node import Node
 from feedline.producer.permutation import permute
 from feedline.producer.reader import Reader
-from feedline.producer.rows import Items, Reordered, Rows, Sampled, Shuffled, Sliced
+from feedline.producer.rows import ColumnMapped, Items, Reordered, Rows, Sampled, Shuffled, Sliced
 from feedline.producer.tasks import Guard, Ranges, Shards, Tasks
 from feedline.protocol.errors import UsageError
 from feedline.protocol.limits import STATEFUL_TASK_ROWS
@@ -25,8 +26,12 @@ def _has(node: Node, *kinds: type) -> bool:
 
 
 def _at_sources(node: Tasks, change: Callable[[Any], Tasks]) -> Tasks:
-    """A copy with `change` applied to each Ranges and Shards."""
-    return node.rewritten(lambda part: change(part) if isinstance(part, Ranges | Shards) else part)
+    """A copy with `change` applied to each Ranges and Shards, but for those whose rows a `take` has picked."""
+    if isinstance(node, Ranges | Shards):
+        return change(node)
+    if isinstance(node, steps.Taken):
+        return node
+    return replace(node, inputs=tuple(_at_sources(source, change) for source in node.inputs))
 
 
 def in_tasks(node: Rows | Tasks) -> Tasks:
@@ -46,15 +51,19 @@ def for_whole_batches(node: Rows | Tasks, size: int) -> Tasks:
     return _at_sources(longer, lambda source: replace(source, spread=False) if isinstance(source, Shards) else source)
 
 
+def one_shard_a_task(node: Tasks) -> Tasks:
+    return _at_sources(node, lambda source: replace(source, interleave=1) if isinstance(source, Shards) else source)
+
+
 def consecutive(node: Tasks) -> Tasks:
     """Ready for windows. Indexed rows become one task, so that no window is lost between two."""
-    regrouped = _has(node, steps.Apply, steps.MapColumns, ZippedTasks)
-    interleaved = any(isinstance(p, Shards) and p.interleave > 1 and len(p.shards) > 1 for p in node.walk())
-    if _has(node, steps.BufferShuffle, MixedTasks) or (regrouped and interleaved):
+    if _has(node, BufferShuffle, MixedTasks, steps.Taken):
         raise UsageError(
-            "window needs each shard's samples in order, and a shuffle buffer, mix, zip, apply or map_batches has "
-            "blended the shards. Put window before that step. For the last three, interleave=1 works too."
+            "window needs each shard's samples in order, and a shuffle buffer, mix or take has blended the shards. "
+            "Put window before that step."
         )
+    if _has(node, steps.Apply, ZippedTasks):  # Nothing tells which shard its samples come from.
+        node = one_shard_a_task(node)
     return _at_sources(node, lambda s: replace(s, task_rows=max(1, s.inputs[0].length)) if isinstance(s, Ranges) else s)
 
 
@@ -62,27 +71,37 @@ def shuffled(node: Rows | Tasks, seed: int, buffer: int | None) -> Rows | Tasks:
     if isinstance(node, Rows):
         return Shuffled(seed, inputs=(node,))
 
-    def shuffle(source: Tasks) -> Tasks:
-        if isinstance(source, Shards):
-            return replace(source, seed=seed)
-        return replace(source, inputs=(Shuffled(seed, inputs=source.inputs),))
+    def reordered(part: Tasks) -> Tasks:
+        if isinstance(part, Shards):
+            return replace(part, seed=seed)
+        if isinstance(part, Ranges):
+            return replace(part, inputs=(Shuffled(seed, inputs=part.inputs),))
+        if _rests_on_order(part):
+            if buffer is None:
+                raise UsageError(
+                    "shuffle can't reorder the rows that window, apply or take has read. "
+                    "Give it buffer=, or put it first."
+                )
+            return ChainedTasks(seed, inputs=(part,)) if part.count > 1 else part
+        part = replace(part, inputs=tuple(map(reordered, part.inputs)))
+        return replace(part, seed=seed) if isinstance(part, ChainedTasks) else part
 
-    # These steps read neighbouring rows, so what comes before them keeps its order.
-    keeps_order = _has(node, Ranges) and _has(node, steps.Window, steps.Apply)
-    if keeps_order and buffer is None:
-        raise UsageError(
-            "shuffle can't reorder the rows that window or apply has read. Give it buffer=, or put it first."
-        )
-    if not keeps_order:
-        node = _at_sources(node, shuffle)
-        node = node.rewritten(lambda part: replace(part, seed=seed) if isinstance(part, ChainedTasks) else part)
-    fully_shuffled = not _has(node, Shards, steps.FlatMap, steps.Window, steps.Apply, steps.Stacking)
-    return node if buffer is None or fully_shuffled else steps.BufferShuffle(buffer, seed, inputs=(node,))
+    node = reordered(node)
+    if buffer is None or not _has(node, Shards, steps.FlatMap, steps.Apply, steps.Stacking, steps.Taken):
+        return node
+    return BufferShuffle(buffer, seed, inputs=(node,))
+
+
+def _rests_on_order(node: Node) -> bool:
+    """Whether this step would give other rows if those before it were shuffled or split."""
+    return isinstance(node, steps.Taken) or (
+        isinstance(node, steps.Window | steps.Apply) and _has(node, Ranges, steps.Taken)
+    )
 
 
 def part(node: Rows | Tasks, start: float, stop: float, seed: int) -> Rows | Tasks:
     """The rows, or the shards, between two fractions of one fixed permutation."""
-    unstable = _has(node, Shuffled, Sampled, MixedRows, MixedTasks, steps.BufferShuffle)
+    unstable = _has(node, Shuffled, Sampled, MixedRows, MixedTasks, BufferShuffle)
     if unstable or any(getattr(p, "seed", None) is not None for p in node.walk() if isinstance(p, Shards)):
         raise UsageError(
             "split can't follow shuffle, mix or a sampler: rows would move between the parts from one epoch to the "
@@ -90,8 +109,8 @@ def part(node: Rows | Tasks, start: float, stop: float, seed: int) -> Rows | Tas
         )
     if isinstance(node, Rows):
         return Sliced(round(start * node.length), round(stop * node.length), seed, inputs=(node,))
-    if _has(node, Ranges) and _has(node, steps.Window, steps.Apply):
-        raise UsageError("split can't take apart the rows that window or apply has read. Split first.")
+    if any(map(_rests_on_order, node.walk())):
+        raise UsageError("split can't take apart the rows that window, apply or take has read. Split first.")
 
     def cut(source: Tasks) -> Tasks:
         if not isinstance(source, Shards):
@@ -111,12 +130,13 @@ def part(node: Rows | Tasks, start: float, stop: float, seed: int) -> Rows | Tas
 def guarded(node: Rows | Tasks, guard: Guard) -> Tasks:
     if _has(node, ZippedTasks):
         raise UsageError(
-            "skip_errors can't follow a zip of sharded sources: skipping on one side would shift the other"
+            "skip_errors can't follow a zip of sharded sources: skipping on one side would shift the other. "
+            "Pair the rows in one generator."
         )
-    if _has(node, steps.Apply, steps.Stacking, steps.MapColumns):
+    if _has(node, steps.Apply, steps.Stacking, MapColumns, ColumnMapped):
         raise UsageError(
-            "skip_errors can't follow apply, window, map_batches or whole batches within tasks: an error there has "
-            "no one sample to leave out. Put skip_errors before that step."
+            "skip_errors can't follow apply or map_batches, nor windows or whole batches made within tasks: an error "
+            "there has no one sample to leave out. Put skip_errors before that step."
         )
     return in_tasks(node).rewritten(lambda p: replace(p, guard=guard) if getattr(p, "guard", guard) is None else p)
 
@@ -131,6 +151,9 @@ def feeding(node: Rows, fn: Callable[..., Any], field: Any) -> Rows:
 
 
 def known_length(node: Tasks) -> int | None:
-    if isinstance(node, steps.Map | steps.MapColumns | steps.BufferShuffle) and not getattr(node, "guard", None):
+    if isinstance(node, steps.Map | MapColumns | BufferShuffle) and not getattr(node, "guard", None):
         return known_length(node.source)
+    if isinstance(node, steps.Taken):
+        length = known_length(node.source)
+        return None if length is None else min(length, node.rows)
     return node.size if isinstance(node, MixedTasks) else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.producer.calls import map_columns, name_of, on_field, reader_columns
-from feedline.producer.context import Context, Dice, derive, within
+from feedline.producer.context import Context, Dice, context, derive, within
 from feedline.producer.node import Blamed, Node, Traits
 from feedline.producer.permutation import permute
 from feedline.producer.reach import kept_generators
@@ -21,7 +21,9 @@ from feedline.protocol.errors import Mismatch, ShapeError, UsageError
 from feedline.protocol.limits import EPOCHS_AHEAD
 from feedline.protocol.table import Allocator, Ragged, Table
 from feedline.protocol.tree import concat, samples, tabulate
-from feedline.protocol.values import Sample, canonical, snapshot
+from feedline.protocol.values import ATOMS, Sample, canonical, kind_of, snapshot
+
+_KEPT_DRAWS = 2 * (EPOCHS_AHEAD + 1)  # Enough for two jobs that are far apart.
 
 
 @dataclass(eq=False)
@@ -210,35 +212,48 @@ class Sliced(Reordered):
 class Sampled(Reordered):
     sampler: Any
     count: int
-    _epochs: dict[int, Array] = field(default_factory=dict, init=False)
+    _drawn: dict[tuple[int, str], Array] = field(default_factory=dict, init=False)  # By epoch and params.
 
     def traits(self) -> Traits:
-        settings = {key: value for key, value in getattr(self.sampler, "__dict__", {}).items() if key in _SETTINGS}
-        plain = isinstance(self.sampler, list | tuple | range | np.ndarray)
-        label = f"sampler {type(self.sampler).__name__} of {self.count} rows"
-        return Traits(label, self.sampler if plain else settings, [type(self.sampler)])
+        sampler = self.sampler
+        label = f"sampler {type(sampler).__name__} of {self.count} rows"
+        if isinstance(sampler, list | tuple | range) or kind_of(sampler) in ("array", "tensor"):
+            return Traits(label, sampler)
+        settings = {
+            name: value
+            for name, value in getattr(sampler, "__dict__", {}).items()
+            if name in ("weights", "indices") or (type(value) in ATOMS and "epoch" not in name)  # See set_epoch.
+        }
+        return Traits(label, (settings, self._own_seeds(), type(sampler)))
 
     @cached_property
     def length(self) -> int:
         return self.count
 
+    def _generators(self) -> list[Any]:
+        return kept_generators([self.sampler, getattr(self.sampler, "__dict__", {})])
+
+    def _own_seeds(self) -> list[int]:
+        return [generator.initial_seed() for generator in self._generators() if hasattr(generator, "initial_seed")]
+
     def indices(self, at: Array, epoch: int) -> Array:
-        if epoch not in self._epochs:
-            drawn = self._draw(epoch)
-            if not self._epochs and not np.array_equal(drawn, self._draw(epoch)):
+        key = epoch, context().params_text
+        if key not in self._drawn:
+            drawn = self._draw(*key)
+            if not self._drawn and not np.array_equal(drawn, self._draw(*key)):
                 raise Mismatch(
                     "the sampler gives other indices each time, so workers can't agree on an epoch. "
                     "Let it draw from fl.context().rng, random, numpy.random or torch."
                 )
-            if len(self._epochs) > EPOCHS_AHEAD:
-                del self._epochs[next(iter(self._epochs))]
-            self._epochs[epoch] = drawn
-        return self._epochs[epoch][at]
+            if len(self._drawn) >= _KEPT_DRAWS:
+                del self._drawn[next(iter(self._drawn))]
+            self._drawn[key] = drawn
+        return self._drawn[key][at].astype(np.int64)
 
-    def _draw(self, epoch: int) -> Array:
-        dice = Dice(kept_generators(self.sampler))
-        with within(Context(epoch)), dice.borrowed():
-            dice.seeder(derive("sampler", epoch))(0)
+    def _draw(self, epoch: int, params: str) -> Array:
+        dice = Dice(self._generators())
+        with within(Context(epoch, params)), dice.borrowed():
+            dice.seeder(derive("sampler", epoch, *self._own_seeds()))(0)
             if hasattr(self.sampler, "set_epoch"):
                 self.sampler.set_epoch(epoch)
             drawn = np.array(list(self.sampler))
@@ -246,13 +261,11 @@ class Sampled(Reordered):
             raise UsageError(f"the sampler must yield {self.count} integers, not {drawn.dtype} of shape {drawn.shape}")
         if drawn.min() < 0 or drawn.max() >= self.source.length:
             raise UsageError(f"the sampler yields {drawn.min()} to {drawn.max()}, for {self.source.length} rows")
-        return drawn.astype(np.int64)
+        return drawn.astype(np.min_scalar_type(-self.source.length))
 
     def origin(self, position: int, epoch: int) -> str:
-        return super().origin(position, epoch) if epoch in self._epochs else "the sampler's indices"
-
-
-_SETTINGS = ("weights", "replacement", "indices", "seed", "shuffle", "rank", "num_replicas")
+        drawn = (epoch, context().params_text) in self._drawn
+        return super().origin(position, epoch) if drawn else "the sampler's indices"
 
 
 @dataclass(eq=False)
@@ -294,7 +307,7 @@ class ColumnMapped(Rows):
 
     @cached_property
     def grain(self) -> int:
-        return max(self.size, self.source.grain)
+        return max(self.size, self.source.grain, 2)  # A table with a grain of 1 is taken to run no user code.
 
     def _tables(self, at: Array, epoch: int) -> Iterator[Table]:
         for start in range(0, len(at), self.size):

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence, Sized
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from feedline.producer import checks, rewrite
@@ -15,7 +15,8 @@ from feedline.producer.calls import holds_columns
 from feedline.producer.joined import Blend, ChainedRows, ChainedTasks, MixedRows, MixedTasks, ZippedRows, ZippedTasks
 from feedline.producer.pipeline import Pipeline
 from feedline.producer.rows import Arrays, Items, Rows, Sampled
-from feedline.producer.tasks import Ranges, Shards, TorchShards
+from feedline.producer.steps import Taken
+from feedline.producer.tasks import Shards, TorchShards
 from feedline.protocol.errors import UsageError, whole_number
 from feedline.protocol.limits import DEFAULT_PARALLEL, MAX_PARALLEL
 from feedline.protocol.tree import from_columns
@@ -28,12 +29,27 @@ def indexed(obj: Any, *, sampler: Iterable[int] | None = None) -> Pipeline:
             f"indexed needs a data set with __len__ and __getitem__, not {type(obj).__name__}. "
             "For a generator or an IterableDataset, use fl.sharded."
         )
+    if _is_torch(obj, "IterableDataset"):
+        raise UsageError("an IterableDataset can't be indexed. Use fl.sharded(dataset, count).")
+    if hasattr(obj, "keys") and len(obj) and (0 not in obj.keys() or hasattr(obj, "columns")):  # noqa: SIM118
+        raise UsageError(f"this {type(obj).__name__} has keys, not rows 0, 1, 2... If it holds columns, use fl.arrays.")
     node: Rows = Items(obj, whole_number("the data set's length", len(obj), 0))
     if sampler is not None:
         if not isinstance(sampler, Sized) or not isinstance(sampler, Iterable):
             raise UsageError(f"a sampler needs __len__ and __iter__, which {type(sampler).__name__} lacks")
+        if _is_torch(sampler, "BatchSampler"):
+            raise UsageError("sampler must yield single indices. Pass the BatchSampler's .sampler, and add .batch(n).")
+        if _is_torch(sampler, "DistributedSampler") and getattr(sampler, "num_replicas", 1) > 1:
+            raise UsageError(
+                "a DistributedSampler would leave out the other ranks' rows, since loaders share an epoch among the "
+                "ranks themselves. Use .shuffle(seed) in its place."
+            )
         node = Sampled(sampler, len(sampler), inputs=(node,))
     return Pipeline(node)
+
+
+def _is_torch(value: Any, cls: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), cls, ()))
 
 
 def arrays(tree: Any) -> Pipeline:
@@ -47,7 +63,7 @@ def sharded(fn: Any, shards: Iterable[Any] | int, *, interleave: int = 4, parall
     `parallel` tasks are open at a time, and each reads up to `interleave` shards in turn. `fn` may also be a torch
     IterableDataset, with a count for `shards`: it sees its shard through `get_worker_info()`.
     """
-    if isinstance(fn, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+    if _is_torch(fn, "IterableDataset"):
         shards = whole_number("the count of shards for an IterableDataset", shards)
         fn = TorchShards(fn, shards)
     return _shards(fn, shards, interleave, parallel, blocks=False)
@@ -61,7 +77,7 @@ def sharded_columns(
 
 
 def _shards(fn: Any, shards: Any, interleave: int, parallel: int, *, blocks: bool) -> Pipeline:
-    if isinstance(shards, int):
+    if isinstance(shards, Integral):
         shards = range(whole_number("the count of shards", shards))
     if isinstance(shards, str | bytes | set | frozenset) or not isinstance(shards, Iterable):
         raise UsageError(
@@ -92,11 +108,15 @@ def zip(*pipelines: Pipeline) -> Pipeline:
             lengths = [node.length for node in nodes]
             raise UsageError(f"zip needs equal lengths, not {lengths}. Cut the longer with .take({min(lengths)}).")
         return Pipeline(ZippedRows(inputs=nodes), whole=whole)
-    indexed_part = any(isinstance(part, Rows | Ranges) for node in nodes for part in node.walk())
-    if indexed_part or len({node.phases for node in nodes}) > 1:
+    # Shards that shared a task could make up for each other's lengths, or take turns of different sizes.
+    unfit = any(isinstance(part, Rows | Taken) for node in nodes for part in node.walk())
+    if not unfit:
+        nodes = tuple(map(rewrite.one_shard_a_task, nodes))
+    if unfit or len({node.phases for node in nodes}) > 1:
         raise UsageError(
             "zip pairs rows by position, so its sources must all be indexed, with no step that changes the number "
-            "of rows, or all be sharded alike. Put such steps after zip, or pair the rows in one generator."
+            "of rows, or all have the same number of shards and `parallel`, with no take. Put such steps after zip, "
+            "or pair the rows in one generator."
         )
     return Pipeline(ZippedTasks(inputs=nodes), whole=whole)
 
@@ -114,13 +134,13 @@ def mix(
 ) -> Pipeline:
     """Rows in proportion to `weights`: `size` of them, repeating sources as needed, or else until one ends."""
     nodes, whole = _inputs("mix", pipelines)
-    shares = [1.0] * len(nodes) if weights is None else list(weights)
+    shares = [1.0] * len(nodes) if weights is None else list(weights) if isinstance(weights, Iterable) else []
     valid = all(isinstance(share, Real) and 0 <= float(share) < math.inf for share in shares)
     if len(shares) != len(nodes) or not valid or not any(shares):
         raise UsageError(f"mix needs {len(nodes)} weights of 0 or more, not all 0, and got {weights!r}")
     size = None if size is None else whole_number("size", size, 0)
     for number, (node, share) in enumerate(builtins.zip(nodes, shares)):
-        if share and isinstance(node, Rows) and not node.length:
+        if share and not (node.length if isinstance(node, Rows) else node.count):
             raise UsageError(f"mix's source number {number} has no rows. Leave it out, or give it a weight of 0.")
     blend = Blend(tuple(float(share) for share in shares if share), whole_number("seed", seed, 0, 2**64 - 1))
     nodes = tuple(node for node, share in builtins.zip(nodes, shares) if share)

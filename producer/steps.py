@@ -7,23 +7,21 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import islice
 from operator import index
-from typing import Any
+from typing import Any, TypeVar
+from zlib import crc32
 
-import numpy as np
-
-from feedline.producer.calls import map_columns, name_of, on_field
-from feedline.producer.context import derive
+from feedline.producer.calls import name_of, on_field
+from feedline.producer.context import Context, context, switch
 from feedline.producer.node import Blamed, Traits
-from feedline.producer.permutation import hashed
-from feedline.producer.tasks import Guard, Tasks, Trail
+from feedline.producer.tasks import Guard, Shards, Tasks, Trail
 from feedline.protocol.batch import RowsDisagree, collate
 from feedline.protocol.errors import UsageError
-from feedline.protocol.table import Table
-from feedline.protocol.tree import concat, samples, tabulate
-from feedline.protocol.values import Sample, canonical, kind_of
+from feedline.protocol.order import Phase
+from feedline.protocol.values import Sample, kind_of
 
+T = TypeVar("T")
 _Placed = tuple[Sample, Any]  # A sample, and the trail's place when it was read.
 
 
@@ -40,7 +38,10 @@ class Step(Tasks):
         return False
 
     def placed(self, task: int, epoch: int, trail: Trail) -> Iterator[_Placed]:
-        return ((sample, trail.place) for sample in self.source.private(task, epoch, trail))
+        for sample in self.source.private(task, epoch, trail):
+            place = trail.place
+            yield sample, place
+            trail.place = place  # Later steps move it, and the next sample may be of the same block.
 
 
 @dataclass(eq=False)
@@ -65,6 +66,11 @@ class Map(Step):
 
 @dataclass(eq=False)
 class Filter(Step):
+    """Steps that decide which rows there are get a context of their own, so that a map's draws can't move theirs.
+
+    They add a running checksum of their decisions to the trail's digest.
+    """
+
     fn: Callable[[Any], Any]
     guard: Guard | None = None
 
@@ -76,14 +82,18 @@ class Filter(Step):
         return True
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        fn, own, crc = self.fn, context().branch(), 0
         for sample in self.source.private(task, epoch, trail):
+            outer = switch(own)
             try:
-                kept = bool(self.fn(sample))
+                crc = crc32(b"+" if (kept := bool(fn(sample))) else b"-", crc)
             except Exception as error:
                 trail.excuse(self.guard, error)
                 continue
-            trail.note(b"+" if kept else b"-")
+            finally:
+                switch(outer)
             if kept:
+                trail.digest += crc
                 yield sample
 
 
@@ -96,10 +106,14 @@ class FlatMap(Step):
         return Traits(f"flat_map({name_of(self.fn)})", self.fn)
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        own, crc = context().branch(), 0
         for sample in self.source.private(task, epoch, trail):
-            trail.note(b"-")
+            crc = crc32(b"-", crc)
             try:
-                yield from _noted(_iterable(self.fn(sample), "flat_map"), trail, b"+")
+                for result in _run_in(own, _yielded(self.fn, sample, "flat_map")):
+                    crc = crc32(b"+", crc)
+                    trail.digest += crc
+                    yield result
             except Exception as error:
                 trail.excuse(self.guard, error)
 
@@ -112,104 +126,89 @@ class Apply(Step):
         return Traits(f"apply({name_of(self.fn)})", self.fn)
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        taken = _noted(self.source.private(task, epoch, trail), trail, b"-")
-        yield from _noted(_iterable(self.fn(taken), "apply"), trail, b"+")
+        outer, crc, failures = context(), 0, []
+
+        def taken() -> Iterator[Sample]:
+            nonlocal crc
+            try:
+                for sample in _run_in(outer, self.source.private(task, epoch, trail)):
+                    crc = crc32(b"-", crc)
+                    yield sample
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        for result in _run_in(outer.branch(), _yielded(self.fn, taken(), "apply")):
+            crc = crc32(b"+", crc)
+            trail.digest += crc
+            yield result
+        if failures:  # `fn` caught it, and took the dead iterator for the task's end.
+            raise failures[0]
 
 
-def _iterable(result: Any, step: str) -> Iterable[Any]:
-    if result is None or kind_of(result) in ("dict", "str", "bytes", "python"):
+def _yielded(fn: Callable[[Any], Iterable[Any]], argument: Any, step: str) -> Iterator[Sample]:
+    result = fn(argument)
+    if kind_of(result) in ("none", "dict", "str", "bytes", "python"):
         raise UsageError(
             f"{step}'s function returned a {type(result).__name__}. Yield samples, or return a list of them."
         )
-    return result  # type: ignore[no-any-return]
+    yield from result
 
 
-def _noted(items: Iterable[Sample], trail: Trail, event: bytes) -> Iterator[Sample]:
-    for item in items:
-        trail.note(event)
-        yield item
+def _run_in(inner: Context, items: Iterator[T]) -> Iterator[T]:
+    """Each item, made with `inner` as the context."""
+    outer = switch(inner)
+    try:
+        for item in items:
+            switch(outer)
+            outer = None  # type: ignore[assignment]
+            yield item
+            outer = switch(inner)
+    finally:
+        if outer:  # Not when it is dropped while suspended, under some other context.
+            switch(outer)
 
 
 @dataclass(eq=False)
-class ColumnStep(Step):
-    """A step that gives tables, or can."""
+class Taken(Step):
+    """The first `rows` of an epoch as one task, so that other steps can follow a `take`."""
+
+    rows: int
+    turn: int
+
+    def traits(self) -> Traits:
+        return Traits(f"take({self.rows})")
+
+    @cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        return (Phase(1, 1),)
 
     @cached_property
     def fresh(self) -> bool:
         return True
 
-    def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        return (sample for table in self.tables(task, epoch, trail) for sample in samples(table))
-
-
-@dataclass(eq=False)
-class MapColumns(ColumnStep):
-    fn: Callable[[Any], Any]
-    size: int
-
-    def traits(self) -> Traits:
-        return Traits(f"map_batches({name_of(self.fn)})", code=(self.fn, self.size), reorders=False)
-
-    @cached_property
-    def columnar(self) -> bool:
-        return self.source.columnar
-
-    def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
-        if self.columnar:
-            for table in self.source.tables(task, epoch, trail):
-                for start in range(0, table.rows, self.size):
-                    yield map_columns(self.fn, table.select(range(start, min(start + self.size, table.rows))))
-        else:
-            rows = map(canonical, self.source.samples(task, epoch, trail))
-            while group := list(islice(rows, self.size)):
-                yield map_columns(self.fn, tabulate(group))
-
-
-@dataclass(eq=False)
-class BufferShuffle(ColumnStep):
-    """`rows` is for all open tasks together."""
-
-    rows: int
-    seed: int
-
-    def traits(self) -> Traits:
-        return Traits(f"shuffle(seed={self.seed}, buffer={self.rows}){' by column' * self.columnar}")
-
-    @cached_property
-    def columnar(self) -> bool:
-        return self.source.columnar
-
-    def _size(self) -> int:
-        return -(-self.rows // max([1, *(min(phase.tasks, phase.parallel) for phase in self.phases)]))
-
-    def _numbers(self, how_many: int, *key: object) -> Any:
-        return hashed(np.arange(how_many, dtype=np.uint64), derive("buffer", self.seed, *key))
+    def name(self, task: int, epoch: int) -> str:
+        return f"the task of the first {self.rows} rows"
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        if self.columnar:
-            yield from super().samples(task, epoch, trail)
-            return
-        arrivals = self.placed(task, epoch, trail)
-        held = list(islice(arrivals, self._size()))
-        slots = ((self._numbers(1024, epoch, task, page) % len(held)).tolist() for page in count())
-        for arrival, slot in zip(arrivals, chain.from_iterable(slots)):
-            (sample, trail.place), held[slot] = held[slot], arrival
-            yield sample
-        for slot in self._numbers(len(held), epoch, task).argsort(kind="stable").tolist():
-            sample, trail.place = held[slot]
+        for sample, place in islice(self._in_turns(epoch, trail), self.rows):
+            trail.place = place
             yield sample
 
-    def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
-        size, held, rows = self._size(), list[Table](), 0
-        for turn, arrival in enumerate(chain(self.source.tables(task, epoch, trail), [None])):
-            if arrival is not None:
-                held.append(arrival)
-                rows += arrival.rows
-            if rows and (arrival is None or rows > size + size // 2):
-                pool, order = concat(held), self._numbers(rows, epoch, task, turn).argsort(kind="stable")
-                rows = 0 if arrival is None else size
-                held = [pool.select(order[:rows])]
-                yield pool.select(order[rows:])
+    def _in_turns(self, epoch: int, trail: Trail) -> Iterator[_Placed]:
+        """The order that readers walk. A lane makes way as soon as its last row is read, so each looks one ahead."""
+        tasks = iter(range(self.source.count))
+        for phase in self.source.phases:
+            waiting = (self.placed(task, epoch, trail) for task in islice(tasks, phase.tasks))
+            lanes = deque((lane, list[_Placed]()) for lane in islice(waiting, phase.parallel))
+            while lanes:
+                lane, ahead = lanes.popleft()
+                yield from ahead
+                yield from islice(lane, self.turn - len(ahead))
+                if ahead := list(islice(lane, 1)):
+                    lanes.append((lane, ahead))
+                else:
+                    lanes.extend((lane, []) for lane in islice(waiting, 1))
 
 
 @dataclass(eq=False)
@@ -242,8 +241,9 @@ class Window(Stacking):
         # Shards take turns, so each has its own window. The first item of a place stands for its shard.
         windows: dict[Any, deque[_Placed]] = defaultdict(lambda: deque(maxlen=self.size))
         seen: dict[Any, int] = defaultdict(int)
+        interleaved = any(isinstance(part, Shards) and part.interleave > 1 for part in self.walk())
         for sample, place in self.placed(task, epoch, trail):
-            shard = place[0]
+            shard = interleaved and place[0]
             windows[shard].append((sample, place))
             seen[shard] += 1
             if seen[shard] >= self.size and (seen[shard] - self.size) % self.shift == 0:
@@ -283,15 +283,19 @@ class Bucket(Stacking):
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         buckets: list[list[_Placed]] = [[] for _ in range(len(self.boundaries) + 1)]
-        longest = [0] * len(buckets)
+        longest, crc = [0] * len(buckets), 0
 
         def flush(number: int) -> Sample:
             rows, buckets[number], longest[number] = buckets[number], [], 0
             return self.stack(rows, self.pad)
 
         for row in self.placed(task, epoch, trail):
-            length = index(self.length(row[0]))
-            trail.note(b"%d" % length)
+            length = self.length(row[0])
+            if not hasattr(length, "__index__") or length < 0:
+                raise UsageError(f"bucket's length function must return a whole number, not {repr(length)[:80]}")
+            length = index(length)
+            crc = crc32(b"%d" % length, crc)
+            trail.digest += crc
             number = bisect_left(self.boundaries, length)
             if self.tokens is not None:
                 if length > self.tokens:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +34,7 @@ _BUILT_IN: tuple[tuple[Any, str], ...] = (
     (Mapping, "dict"),
     (type(None), "none"),
 )
+_ENDLESS_BYTES = 2**50
 _OPTIONAL = (("torch", "Tensor", "tensor"), ("PIL.Image", "Image", "image"))
 
 
@@ -135,28 +138,63 @@ def snapshot(value: Any, depth: int = 0) -> Sample:
         return value
     kind = _kind_of_type(cls)
     if kind in ("tuple", "named", "list"):
-        flat = kind == "list" and ATOMS.issuperset(map(type, value))
-        items = value if flat else [item if type(item) in ATOMS else snapshot(item, depth + 1) for item in value]
-        return cls._make(items) if kind == "named" else tuple(items) if kind == "tuple" else list(items)
-    if kind == "dict" and hasattr(value, "__setitem__"):
+        if ATOMS.issuperset(map(type, value)):
+            return value.copy() if cls is list else copy.copy(value) if kind == "list" else value
+        items = [item if type(item) in ATOMS else snapshot(item, depth + 1) for item in value]
+        if kind != "list":
+            return cls._make(items) if kind == "named" else tuple(items)
+        if cls is list:
+            return items
+        result = copy.copy(value)
+        result[:] = items
+        return result
+    if cls is dict or isinstance(value, dict | UserDict):
         result = {} if cls is dict else copy.copy(value)
         for key, item in value.items():
             result[key] = item if type(item) in ATOMS else snapshot(item, depth + 1)
         return result
     if kind == "tensor":
         return value.clone()
-    return value.copy() if kind in ("array", "image") or cls is bytearray else value
+    if kind in ("array", "image") or cls in (bytearray, set):
+        return value.copy()
+    if cls is memoryview:
+        return memoryview(bytearray(value))
+    if (names := _attributes(value)) is None:
+        return value
+    result = copy.copy(value)
+    for name in names:
+        object.__setattr__(result, name, snapshot(getattr(value, name), depth + 1))  # It may be frozen.
+    return result
+
+
+def _attributes(value: Any) -> list[str] | None:
+    """The names in a dataclass or a namespace."""
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value))
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return None
 
 
 def size_of(value: Any, depth: int = 0) -> int:
-    """Roughly how many bytes a sample holds."""
-    kind = kind_of(value) if depth <= MAX_NESTING else "unknown"
-    if kind in ("tuple", "named", "dict"):
+    """Roughly how many bytes a sample holds, for those who read ahead.
+
+    An object that `snapshot` shares, such as an open file or a parser's element, may be good only until the next
+    sample is asked for. It counts as endless, so that nothing is read past it.
+    """
+    kind = kind_of(value) if depth <= MAX_NESTING else "none"
+    if kind in ("tuple", "named") or isinstance(value, dict | UserDict):
         return sum(size_of(item, depth + 1) for item in (value.values() if kind == "dict" else value))
     if kind == "list":
-        return len(value) and len(value) * size_of(value[0], depth + 1)
+        return len(value) and len(value) * max(size_of(value[0], depth + 1), size_of(value[-1], depth + 1))
     if kind in ("array", "tensor"):
         return int(value.nbytes)
+    if kind in ("unknown", "foreign", "dict"):
+        if (names := _attributes(value)) is not None:
+            return sum(size_of(getattr(value, name), depth + 1) for name in names)
+        hasher: Any = type(value).__hash__
+        immutable = hasher not in (None, object.__hash__)  # A path or a date, say.
+        return 8 if immutable or type(value) is set else _ENDLESS_BYTES
     return 3 * value.width * value.height if kind == "image" else len(value) if kind in ("str", "bytes") else 8
 
 
