@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from benchmarks.data import BATCH_SIZES, PHOTO_SIDE, WORKERS, find_photos
 from benchmarks.plan import Settings
@@ -52,6 +52,10 @@ def with_pillow_tuned(data: bytes, corners: Callable[[int, int], Corners] = rand
     """Without the copy that `convert` makes of a picture that is RGB already."""
     photo = Image.open(io.BytesIO(data))
     return pillow_crop(photo if photo.mode == "RGB" else photo.convert("RGB"), corners)
+
+
+def with_pillow_upright(data: bytes, corners: Callable[[int, int], Corners]) -> np.ndarray:
+    return pillow_crop(ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB"), corners)
 
 
 def with_opencv(data: bytes, corners: Callable[[int, int], Corners] = random_corners, area: bool = False) -> np.ndarray:
@@ -115,7 +119,7 @@ def differences_from_pillow(system: str, photos: list[Path]) -> np.ndarray:
     found = []
     for seed in range(200):
         data, results = photos[seed % len(photos)].read_bytes(), []
-        for recipe in (with_pillow, RECIPES[system]):
+        for recipe in (with_pillow_upright, RECIPES[system]):
             random.seed(seed)
             results.append(recipe(data, random_corners).astype(int))
         gap = np.abs(results[0] - results[1])

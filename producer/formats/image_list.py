@@ -84,6 +84,16 @@ def _splitter(header: str) -> Callable[[str], Entry | None]:
     return by_column
 
 
+def _on_disk(name: str, exists: Callable[[str], bool]) -> str:
+    """The name as the file system spells it. macOS may write an accent apart from its letter, and Linux minds."""
+    name = name.replace("\\", "/")
+    if name.isascii():
+        return name
+    forms = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
+    spellings = [os.fsdecode(form.encode(errors="surrogateescape")) for form in forms]
+    return next(filter(exists, spellings), spellings[0]) if len(spellings) > 1 else spellings[0]
+
+
 def _entries(path: str, root: str) -> Iterator[tuple[int, str, str]]:
     """(line number, name, label), passing over comments, and a title or header above the first."""
 
@@ -97,7 +107,7 @@ def _entries(path: str, root: str) -> Iterator[tuple[int, str, str]]:
     doubtful = None  # A title such as "Batch 7" is a lost picture in a list whose names have no suffix.
     for number, line in _lines(path):
         name, label = split(line) or ("", "")
-        name = os.fsdecode(name.replace("\\", "/").encode(errors="surrogateescape"))
+        name = _on_disk(name, exists)
         comment, suffixed = line.lstrip().startswith("#"), name.lower().endswith(SUFFIXES)
         # Looking for every file would make a long list slow to open.
         if (comment or not started or not suffixed) and not exists(name):

@@ -107,7 +107,7 @@ def listed(tmp_path):
     [
         "é.png 7\nIMG_1.JPG 0\npets/cat, gray 2.jpg 12\n",
         "\ufeffé.png 7\r\nIMG_1.JPG 0\r\npets\\cat, gray 2.jpg 12",
-        "é.png\t7\rIMG_1.JPG\t0\rpets/cat, gray 2.jpg\t12\r",
+        "e\N{COMBINING ACUTE ACCENT}.png\t7\rIMG_1.JPG\t0\rpets/cat, gray 2.jpg\t12\r",
         'file,label\né.png,7,,\n,,\n"IMG_1.JPG","0"\n"pets/cat, gray 2.jpg",12.0\n',
         "Pets, batch 3\n\nfile;label\né.png; 7\nIMG_1.JPG; 0\npets/cat, gray 2.jpg; 12\n",
         ',label,file,note\n0,7,é.png,\n1,0,IMG_1.JPG,5\n2,12,"pets/cat, gray 2.jpg",ok\n',
