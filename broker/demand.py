@@ -28,7 +28,7 @@ class Demand:
         """Lease for the reader that has been served least, again and again, until nothing more can be."""
         queue: list[tuple[float, int, Reader]] = []
         for stream in streams:
-            if stream.hungry and now >= stream.settles_at and any(_free_slots(p, 2) for p in stream.producers):
+            if stream.hungry and now >= stream.settles_at and any(free_slots(p, 2) for p in stream.producers):
                 for reader in stream.hungry:
                     reader.served_s = max(reader.served_s, self._served_s - 8 * CHUNK_S)
                     queue.append((reader.served_s, len(queue), reader))
@@ -58,7 +58,7 @@ class Demand:
                 if self._lease(wish, _earliest_nearby(wish.lane, row), now, urgent=False):
                     return True
                 sated = False
-                if reader.stream.info.order.plain or not any(_free_slots(p, 2) for p in reader.stream.producers):
+                if reader.stream.info.order.plain or not any(free_slots(p, 2) for p in reader.stream.producers):
                     break
         if sated:
             del reader.stream.hungry[reader]
@@ -101,7 +101,7 @@ class Demand:
         return True
 
 
-def _free_slots(producer: Producer, stretch: int = 1) -> bool:
+def free_slots(producer: Producer, stretch: int = 1) -> bool:
     return producer.at is not None and len(producer.leases) < stretch * LEASES_PER_WORKER * producer.hello.workers
 
 
@@ -120,7 +120,7 @@ def _earliest_nearby(lane: Lane, row: int) -> int:
 def _candidates(lane: Lane, suspended: int | None) -> list[Producer]:
     """Producers that could take the lease, best first. A faster one frees its slots sooner, and so gets more."""
     stream = lane.stream
-    free = [producer for producer in stream.producers if _free_slots(producer)]
+    free = [producer for producer in stream.producers if free_slots(producer)]
     if stream.info.order.plain:
         return sorted(free, key=lambda producer: len(producer.leases) / producer.hello.workers)
     slowest = max(producer.streams[stream].row_s for producer in stream.producers) or 1.0
@@ -135,7 +135,7 @@ def _candidates(lane: Lane, suspended: int | None) -> list[Producer]:
     owner = lane.generators[suspended]
     idle = [other for other in free if 2 * load(other) <= load(owner, 0) and _movable(lane, suspended, other)]
     # The owner gets more slots, since a lease that waits for one worker's generator does nothing for the others.
-    return idle + [owner] * _free_slots(owner, 2)
+    return idle + [owner] * free_slots(owner, 2)
 
 
 def _evict_one(producer: Producer, now: float, *, urgent: bool) -> bool:

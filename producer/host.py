@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from feedline.producer.pipe import Done, Grant, Make, NeedRoom, Release
-from feedline.producer.space import Space
 from feedline.protocol import messages as m
 from feedline.protocol.limits import DEATHS_FOR_AN_ERROR, LEASES_PER_WORKER, MAX_GENERATORS
 from feedline.protocol.order import Extent, Failure, LaneId
+from feedline.protocol.space import Space
 from feedline.protocol.text import show_bytes
 
 _MOST_DEATHS = 10  # On one lease, wherever in it they were.

@@ -72,7 +72,8 @@ def decode_layout(data: bytes) -> Layout:
 
 def _check_form(form: Form, depth: int) -> None:
     keys = len(form.children) if form.kind in ("dict", "named") else 0
-    if depth > MAX_NESTING + 1 or len(set(form.keys)) != keys or (form.children and form.kind not in CONTAINERS):
+    one_key_each = len(form.keys) == len(set(form.keys)) == keys
+    if depth > MAX_NESTING + 1 or not one_key_each or (form.children and form.kind not in CONTAINERS):
         raise ProtocolError(f"a chunk's form is damaged, or nested more than {MAX_NESTING} levels deep")
     if form.kind == "named":
         try:
