@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from feedline.broker.directory import Stream
 from feedline.broker.peers import Producer
-from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, RANGE_TASK_ROWS
+from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB, RANGE_TASK_ROWS
 from feedline.protocol.messages import Advice
 
+_ALL_LANES_BYTES = 160 * MIB  # A chunk of each open lane. More is slower: memory is dear when first touched.
+_LANE_CHUNKS_AHEAD = 1.5
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
 _CHUNKS_AHEAD = 2.5  # For each worker.
 
@@ -22,8 +24,9 @@ def job_share_bytes(producer: Producer) -> float:
 
 def chunk_bytes(stream: Stream, producer: Producer) -> int:
     """Small enough that each worker, and each open lane, has room for two."""
-    users = max(producer.hello.workers, open_lanes(stream) / len(stream.producers))
-    return int(max(1, min(CHUNK_BYTES, job_share_bytes(producer) / (2 * users))))
+    lanes_here = open_lanes(stream) / len(stream.producers)
+    users = max(producer.hello.workers, lanes_here)
+    return int(max(1, min(CHUNK_BYTES, _ALL_LANES_BYTES / lanes_here, job_share_bytes(producer) / (2 * users))))
 
 
 def chunk_rows(stream: Stream, producer: Producer) -> int:
@@ -49,7 +52,7 @@ def advise(stream: Stream) -> Advice:
     if any(phase.short for phase in order.phases):
         ahead = max(ahead, _CHUNKS_AHEAD * workers * task_rows)
     if not order.plain:
-        ahead = max(ahead, open_lanes(stream) * max(order.turn, one_each / workers))
+        ahead = max(ahead, open_lanes(stream) * max(order.turn, _LANE_CHUNKS_AHEAD * one_each / workers))
     if stream.row_bytes:
         ahead = min(ahead, sum(map(job_share_bytes, producers)) / stream.row_bytes)
     elif not order.plain:

@@ -19,7 +19,7 @@ from feedline.protocol.buffers import BufferPool
 from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.keys import Key
-from feedline.protocol.limits import FETCH_SILENCE_S
+from feedline.protocol.limits import FETCH_SILENCE_S, PREFETCH_BYTES
 from feedline.protocol.link import Loop, LoopThread
 from feedline.protocol.messages import HolderAt, ReaderHello, ReaderWelcome
 from feedline.protocol.order import Cursor
@@ -80,7 +80,8 @@ class ServedFeed:
             self._raise_error()
         if block:
             block.begun = True
-        self._thread.loop.wake()
+        if self._window.ready and self._window.ready[0].used:  # There is room for another.
+            self._thread.loop.wake()
         return block
 
     def ranks_behind(self, epoch: int) -> list[int] | None:
@@ -194,6 +195,7 @@ class ServedFeed:
         )
         connection.patience_s = self._unreached.get(holder, (FETCH_SILENCE_S, ""))[0]
         self._connections[holder] = connection
+        self._window.prefetch_bytes = 2 * PREFETCH_BYTES  # Some of it is always on its way.
         return connection
 
     def _read(self, holder: int) -> None:

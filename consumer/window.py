@@ -61,6 +61,7 @@ class Window:
         self.error: FeedlineError | None = None  # Comes after the blocks that are ready.
         self.waiting = m.Waiting("the broker to answer")
         self.together = m.Together(-1)
+        self.prefetch_bytes = PREFETCH_BYTES
         self.finished = 0  # Blocks so far.
         self.progress = 0  # Rises whenever anything moves.
         self._begun: m.Begun | None = None
@@ -243,7 +244,7 @@ class Window:
         while not planner.stopped and planner.cursor.epoch <= self._epoch + EPOCHS_AHEAD:
             most_steps = planner.steps_in_a_block()
             if self._prefetch is None:
-                full = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes >= PREFETCH_BYTES
+                full = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes >= self.prefetch_bytes
                 if len(blocks) >= (_FEWEST_BLOCKS if full else _MOST_BLOCKS):
                     return
             else:

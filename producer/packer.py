@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.protocol.dtypes import name_of
+from feedline.protocol.dtypes import travels
 from feedline.protocol.limits import KIB, MAX_NESTING
 from feedline.protocol.table import Allocator, Form, Ragged, Table
 from feedline.protocol.tree import concat, container_form, tabulate
@@ -96,7 +96,7 @@ class _Filler:
         if path not in self._packer.loose and len(path) < MAX_NESTING:
             if kind in ("tuple", "named") or cls in (dict, OrderedDict):
                 return self._container(n, value)
-            if kind in ("tensor", "image") or (cls is np.ndarray and value.dtype.isnative and name_of(value.dtype)):
+            if kind in ("tensor", "image") or (cls is np.ndarray and travels(value.dtype)):
                 return self._array(n, value)
         values: list[Sample] = []
         self._names[f"add{n}"] = values.append

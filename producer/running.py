@@ -14,7 +14,7 @@ import numpy as np
 from feedline.producer.board import ROW, Board
 from feedline.producer.context import Context, derive, within
 from feedline.producer.maker import Fatal, Maker, Request, failure_from, rows_that_fit
-from feedline.producer.node import sendable
+from feedline.producer.node import Node, sendable
 from feedline.producer.steps import Step
 from feedline.producer.tasks import Guard, Tasks, Trail
 from feedline.protocol.order import Extent, Failure, LaneId, Skip
@@ -31,7 +31,7 @@ class TaskMaker(Maker):
         super().__init__(node, board)
         self.node = node
         parts = list(node.walk())
-        self.apart = any(isinstance(part, Step) or hasattr(part, "blend") or len(part.inputs) > 1 for part in parts)
+        self.apart = any(map(_may_draw, parts))
         guards = dict.fromkeys(guard for part in parts if (guard := getattr(part, "guard", None)))
         self.guard_numbers: dict[Guard, int] = {guard: number for number, guard in enumerate(guards)}
         self._suspended: dict[LaneId, dict[int, _Run]] = {}  # Then by the next row that each will give.
@@ -60,6 +60,12 @@ class TaskMaker(Maker):
         if not (extent.last or extent.failure):
             self._suspended.setdefault(lane, {})[extent.stop] = run
         return extent, table
+
+
+def _may_draw(node: Node) -> bool:
+    """Whether the node brings code that could take random numbers from a source."""
+    calls_user = isinstance(node, Step) and any(getattr(node, name, None) for name in ("fn", "collate_fn"))
+    return calls_user or len(node.inputs) > 1 or hasattr(node, "blend")
 
 
 class _Run:
@@ -192,7 +198,7 @@ class _TableRun(_Run):
                 self._note_skips(made)
                 made += table.rows
                 if table.rows:
-                    yield table if trail.apart else table.copy()
+                    yield table
                 self._about_to_make(made)
         except Exception as error:
             self._error = error
@@ -218,4 +224,4 @@ class _TableRun(_Run):
             some = self._ahead.select(range(min(rows, self._ahead.rows)))
             parts.append(self._next(rows_that_fit(some, request.most_bytes // 2)))
             rows, room = rows - parts[-1].rows, room - parts[-1].nbytes
-        return concat(parts)
+        return concat(parts, request.empty)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import sys
 import time
 from collections import deque
@@ -11,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
+from marshal import dumps
 from typing import Any, TypeVar
 from zlib import crc32
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-from feedline.producer.board import Board
+from feedline.producer.board import READS, Board
 from feedline.producer.calls import name_of, reader_columns
 from feedline.producer.context import Dice, derive
 from feedline.producer.digest import SMALL_BYTES, digest
@@ -25,7 +26,7 @@ from feedline.producer.permutation import permute
 from feedline.producer.rows import Rows
 from feedline.protocol.limits import MIB, RANGE_TASK_ROWS
 from feedline.protocol.order import Failure, Phase
-from feedline.protocol.table import Table
+from feedline.protocol.table import Ragged, Table
 from feedline.protocol.tree import samples
 from feedline.protocol.values import Sample, size_of, snapshot
 
@@ -48,7 +49,7 @@ class Trail:
         self.dice = dice
         self.board = board
         self.key = key
-        self.apart = apart  # Whether steps follow the source, which then gives copies and has its own random numbers.
+        self.apart = apart  # Whether other user code runs too. A source then has its own random numbers, and gives copies.
         self.sources = 0  # Started so far.
         self.digest = 0  # A sum over what the sources yielded.
         self.decisions = 0  # A checksum of what the steps kept, dropped and added.
@@ -108,7 +109,7 @@ class Tasks(Node):
     def private(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         """Samples that a step may hold or change."""
         made = self.samples(task, epoch, trail)
-        return made if self.fresh else map(snapshot, made)
+        return made if self.fresh and (trail.apart or self.inputs) else map(snapshot, made)
 
     def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
         raise NotImplementedError
@@ -198,27 +199,28 @@ class Shards(Tasks):
         def describe(row: int) -> str:
             return f"{'block' if self.blocks else 'sample'} {row} of shard {str(shard)[:500]}"
 
+        board, cells, blocks, small, running = trail.board, trail.board.cells, self.blocks, True, 0
         trail.place = (describe, 0)
-        board, small, crc = trail.board, True, 0
         board.reading(trail)
         try:
-            for row, item in enumerate(self.fn(shard)):
-                trail.place = (describe, row)
-                if self.blocks:
+            for row, item in enumerate(self.fn(shard), 1):
+                if blocks:
                     item = reader_columns(item)
-                    crc = digest(tuple(item.buffers()), crc)
+                    running = digest(tuple(item.buffers()), running)
                 elif small:
                     try:  # Walks a sample and its arrays in one call. Nothing ever loads these bytes.
-                        dump = marshal.dumps(item, 2)
+                        dump = dumps(item, 2)
                     except ValueError:
                         dump = bytes(SMALL_BYTES) + b"%d" % digest(item)
-                    crc, small = crc32(dump, crc), len(dump) < SMALL_BYTES
+                    running, small = xxh3_64_intdigest(dump, running) >> 32, len(dump) < SMALL_BYTES
                 else:
-                    crc = digest(item, crc)
-                trail.digest += crc
+                    running = digest(item, running)
+                trail.digest += running
                 yield item
-                trail.place = (describe, row + 1)
-                board.reading(trail)
+                trail.place = (describe, row)
+                cells[READS] = running  # As `board.reading` would, without the call.
+                if board.careful:
+                    board.reading(trail)
         except Exception as error:
             if self.guard:
                 trail.place = (lambda row: f"{describe(row)}, and so the rest of that shard", trail.place[1])
@@ -228,16 +230,22 @@ class Shards(Tasks):
         readers = deque(self._read(shard, trail) for shard in self._shards_of(task, epoch))
         items = readers[0] if len(readers) == 1 else _in_turn(readers)
         if trail.apart:
-            return _apart(items, trail, Table.copy if self.blocks else snapshot)
+            return _apart(items, trail, _private if self.blocks else snapshot)
         trail.seed_source()
         return items
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        items = self._items(task, epoch, trail)
+        items = self.tables(task, epoch, trail) if self.blocks else self._items(task, epoch, trail)
         return (sample for table in items for sample in samples(table)) if self.blocks else items
 
     def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
-        return self._items(task, epoch, trail)
+        tables = self._items(task, epoch, trail)
+        return tables if trail.apart else map(_private, tables)
+
+
+def _private(table: Table) -> Table:
+    """A reader may reuse its arrays. Strings and ragged rows were copied as they were joined."""
+    return Table(table.form, [c if isinstance(c, Ragged) else c.copy() for c in table.columns], table.rows)
 
 
 def _in_turn(readers: deque[Iterator[T]]) -> Iterator[T]:

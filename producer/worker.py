@@ -19,6 +19,7 @@ from feedline.producer.maker import Maker, Request
 from feedline.producer.node import sendable
 from feedline.producer.pipe import Done, Failed, Grant, Make, NeedRoom, Pipe, Ready, Release
 from feedline.producer.pipeline import Pipeline
+from feedline.protocol.buffers import keep_freed_memory
 from feedline.protocol.chunk import NoRoom, Slot, chunk_bytes
 from feedline.protocol.errors import FeedlineError
 
@@ -54,6 +55,7 @@ def main(
     faulthandler.register(signal.SIGUSR1, board_fd, chain=True)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(line_buffering=True)  # Workers end by being killed, which flushes nothing.
+    keep_freed_memory()
     if streams is None:
         streams = load(source, pipe)
     else:

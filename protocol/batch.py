@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import sub
 from typing import Any, NoReturn
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from feedline.protocol.dtypes import Array
+from feedline.protocol.dtypes import Array, travels
 from feedline.protocol.errors import ShapeError
-from feedline.protocol.limits import MIB
+from feedline.protocol.limits import KIB
 from feedline.protocol.table import CONTAINERS, Ragged, Table
 from feedline.protocol.tensors import torch_converter
-from feedline.protocol.tree import Convert, converted, nested, samples, tabulate
+from feedline.protocol.tree import Convert, converted, nested, samples, strings, tabulate
 from feedline.protocol.values import (
     Path,
     Sample,
@@ -28,8 +30,9 @@ from feedline.protocol.values import (
 )
 
 AS_LISTS = object()  # In place of a padding value: rows of differing shapes become a list.
-# A batch is a view if keeping it would keep at most this many times its own bytes. Otherwise it is a copy.
-_MOST_KEPT = 12
+# Smaller batches are copies, so that keeping one, as people keep labels, doesn't keep its whole block.
+_VIEW_BYTES = 256 * KIB
+_WIDE_ROW = 128  # From this many items on, copying row by row beats a mask.
 
 
 class RowsDisagree(ShapeError):
@@ -47,8 +50,7 @@ class RowsDisagree(ShapeError):
         return f"can't stack a batch: in {row_name}, {self.problem}"
 
 
-@dataclass(frozen=True)
-class _Stacking:
+class _Stacking(Struct, frozen=True):
     bounds: Sequence[int]
     pad: Any
     convert: Convert | None
@@ -75,7 +77,8 @@ def batches(
 
 
 def collate(rows: Sequence[Sample], pad: Any = None) -> Any:
-    return next(batches(tabulate(list(map(canonical, rows))), (0, len(rows)), pad, share=True))
+    arrays = set(map(type, rows)) == {np.ndarray} and all(map(travels, {row.dtype for row in rows}))
+    return next(batches(tabulate(rows if arrays else list(map(canonical, rows))), (0, len(rows)), pad, share=True))
 
 
 def default_convert(table: Table) -> Convert | None:
@@ -102,17 +105,18 @@ def _stack(table: Table, how: _Stacking) -> Iterator[Any]:
         ]
         return nested(form, fields, len(how.bounds) - 1)
     if form.kind in ("str", "bytes"):
-        return (list(samples(table.select(range(a, b)))) for a, b in steps)
+        blobs = Ragged.of(table.columns[0])
+        return (strings(form.kind, blobs, a, b) for a, b in steps)
     if form.kind == "any":
         return iter([_stack_odd(list(samples(table)), how)])
     column = table.columns[0]
     arrays: Iterator[Any]
     if isinstance(column, Ragged):
-        arrays = (_stack_ragged(column, a, b, how) for a, b in steps)
+        arrays = _stack_ragged(column, how)
     else:
         arrays = map(column.__getitem__, map(slice, how.bounds, how.bounds[1:]))
-        worth_sharing = len(how.bounds) == 2 or column.nbytes >= MIB
-        if not (how.share and worth_sharing and table.rows <= _MOST_KEPT * (how.bounds[1] - how.bounds[0])):
+        batch_bytes = column[how.bounds[0] : how.bounds[1]].nbytes
+        if not (how.share and (batch_bytes == column.nbytes or batch_bytes >= _VIEW_BYTES)):
             arrays = map(np.ndarray.copy, arrays)
     if form.kind == "python" and (isinstance(column, Ragged) or not column.size):
         # Empty lists have no dtype of their own, and must not take one from rows outside their batch.
@@ -133,11 +137,37 @@ def _pads(how: _Stacking, keys: Sequence[Any]) -> list[Any]:
     return [pad] * len(keys)
 
 
-def _stack_ragged(column: Ragged, start: int, stop: int, how: _Stacking) -> Any:
-    rows = column.select(range(start, stop))
+def _stack_ragged(column: Ragged, how: _Stacking) -> Iterator[Any]:
+    data, offsets = column.data, column.offsets[how.bounds[0] : how.bounds[-1] + 1].tolist()
+    for start, stop in pairwise(how.bounds):
+        edges = offsets[start - how.bounds[0] : stop - how.bounds[0] + 1]
+        if column.shapes.shape[1] == 1 and how.pad is not None and how.pad is not AS_LISTS:
+            yield _pad_sequences(data, edges, how)
+        else:
+            yield _stack_shapes(column.select(range(start, stop)), start, how)
+
+
+def _pad_sequences(data: Array, edges: list[int], how: _Stacking) -> Array:
+    """The common case, rows with one axis, with as few NumPy calls as will do."""
+    rows, width = len(edges) - 1, max(map(sub, edges[1:], edges))
+    if rows * width == edges[-1] - edges[0]:
+        return data[edges[0] : edges[-1]].reshape(rows, width).copy()
+    batch = np.empty((rows, width), data.dtype)
+    batch.fill(_pad_value(how, data))
+    if width < _WIDE_ROW or data.dtype.kind not in "iub":
+        batch[np.arange(width) < np.diff(edges)[:, None]] = data[edges[0] : edges[-1]]
+    else:
+        into, source, at = batch.reshape(-1).data, data.data, 0
+        for start, stop in pairwise(edges):
+            into[at : at + stop - start] = source[start:stop]
+            at += width
+    return batch
+
+
+def _stack_shapes(rows: Ragged, start: int, how: _Stacking) -> Any:
     shapes, data = rows.shapes, rows.data
     widest = shapes.max(axis=0)
-    batch_shape = (stop - start, *widest.tolist())
+    batch_shape = (len(shapes), *widest.tolist())
     if (shapes == widest).all():
         return data.reshape(batch_shape).copy()
     if how.pad is AS_LISTS:
@@ -150,11 +180,8 @@ def _stack_ragged(column: Ragged, start: int, stop: int, how: _Stacking) -> Any:
             "Pad them with .batch(size, pad=0), group them by length with .bucket(...), or give a collate_fn.",
         )
     batch = np.full(batch_shape, _pad_value(how, data), data.dtype)
-    if shapes.shape[1] == 1:
-        batch[np.arange(batch_shape[1]) < shapes] = data
-    else:
-        for padded, row in zip(batch, rows.rows()):
-            padded[tuple(map(slice, row.shape))] = row
+    for padded, row in zip(batch, rows.rows()):
+        padded[tuple(map(slice, row.shape))] = row
     return batch
 
 

@@ -10,16 +10,25 @@ from collections import deque
 import numpy as np
 
 from feedline.protocol.dtypes import Array, Dtype
-from feedline.protocol.limits import KIB
+from feedline.protocol.limits import KIB, MIB
 
 _SMALLEST_BYTES = 256 * KIB  # Below this, malloc recycles well by itself.
 _MOST_IDLE = 8
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's strings and temporaries to the kernel, only to fault them in again.
+
+    It keeps twice the size of the largest block, up to 32 MiB, that it has seen freed. This one is never touched.
+    """
+    np.empty(31 * MIB, np.uint8)
 
 
 class BufferPool:
     """Memory comes back only when the last array or tensor that views it is gone."""
 
     def __init__(self) -> None:
+        keep_freed_memory()
         self._idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE)
 
     def empty(self, shape: tuple[int, ...], dtype: Dtype) -> Array:

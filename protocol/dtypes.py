@@ -28,6 +28,11 @@ def name_of(dtype: Dtype) -> str | None:
     return name if name in ML_DTYPES or _NUMPY.fullmatch(name) else None
 
 
+def travels(dtype: Dtype) -> bool:
+    """Whether arrays of `dtype` can be sent as they are."""
+    return dtype.isnative and name_of(dtype) is not None
+
+
 @lru_cache(maxsize=256)
 def named(name: str) -> Dtype:
     if name in ML_DTYPES:

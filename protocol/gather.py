@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 import numpy as np
 
 from feedline.protocol.chunk import Layout
 from feedline.protocol.dtypes import Array, Dtype, named
+from feedline.protocol.limits import MIB
 from feedline.protocol.table import Allocator, Column, Ragged, Selection, Table, select_column
 from feedline.protocol.tree import concat, concat_columns
 
@@ -19,6 +22,7 @@ class Gather:
         self._whole: dict[int, Array] = {}  # By leaf: an array for all rows, which the parts are slices of,
         self._apart: set[int] = set()  # unless the leaf is in here.
         self._parts: dict[int, Table] = {}
+        self._runs: dict[int, tuple[Array, int]] = {}  # By ragged leaf: guessed room, and how much is used.
 
     def _room(self, leaf: int, at: int, shape: tuple[int, ...], dtype: Dtype) -> Array:
         whole = self._whole.get(leaf)
@@ -29,6 +33,28 @@ class Gather:
             return np.empty(shape, dtype)
         return whole[at : at + shape[0]]
 
+    def _ragged_room(self, leaf: int, rows: int, size: int, dtype: Dtype) -> Array:
+        """Room right after the last part's, so that parts which come in order need no joining."""
+        if leaf not in self._runs:
+            guess = size if rows == self._rows else min(size * self._rows * 5 // (4 * max(rows, 1)), size + 64 * MIB)
+            self._runs[leaf] = self._empty((max(size, guess),), dtype), 0
+        run, used = self._runs[leaf]
+        if run.dtype != dtype or used + size > len(run):
+            return np.empty(size, dtype)
+        self._runs[leaf] = run, used + size
+        return run[used : used + size]
+
+    def _in_place(self, leaf: int, columns: list[Column]) -> Ragged | None:
+        """The parts as one column, if they already lie end to end."""
+        run, used = self._runs.get(leaf, (None, 0))
+        parts = [column for column in columns if isinstance(column, Ragged)]
+        if run is None or len(parts) < len(columns) or len({part.shapes.shape[1] for part in parts}) > 1:
+            return None
+        *starts, end = accumulate((part.data.nbytes for part in parts), initial=run.ctypes.data)
+        if [part.data.ctypes.data for part in parts] != starts or end != starts[0] + used * run.itemsize:
+            return None
+        return Ragged(np.concatenate([part.shapes for part in parts]), run[:used])
+
     def copy(self, at: int, table: Table, rows: Selection) -> Table:
         """Copy `rows` of `table` to position `at`. They count once they are given to `keep`."""
         columns: list[Column] = []
@@ -36,7 +62,11 @@ class Gather:
             if isinstance(column, Ragged):
                 self._apart.add(leaf)
                 part = column.select(rows)
-                columns.append(Ragged(part.shapes.copy(), part.data.copy()) if isinstance(rows, range) else part)
+                if isinstance(rows, range):
+                    data = self._ragged_room(leaf, len(rows), len(part.data), part.data.dtype)
+                    data[...] = part.data
+                    part = Ragged(part.shapes.copy(), data)
+                columns.append(part)
                 continue
             room = self._room(leaf, at, (len(rows), *column.shape[1:]), column.dtype)
             selected = select_column(column, rows, lambda shape, dtype, room=room: room)  # type: ignore[misc]
@@ -70,8 +100,9 @@ class Gather:
             return None
         columns = []
         for leaf in range(len(parts[0].columns)):
+            pieces = [part.columns[leaf] for part in parts]
             apart = leaf in self._apart
-            column = concat_columns([part.columns[leaf] for part in parts]) if apart else self._whole[leaf]
+            column = self._in_place(leaf, pieces) or concat_columns(pieces, self._empty) if apart else self._whole[leaf]
             if column is None:
                 return None
             columns.append(column)

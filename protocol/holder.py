@@ -6,7 +6,10 @@ import logging
 import socket
 import struct
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from feedline.protocol.address import Address
@@ -34,6 +37,13 @@ from feedline.protocol.seal import (
 
 log = logging.getLogger("feedline")
 PING = b"ping"  # From a holder to the relay, which sends it back.
+_FRAMES_AHEAD = 3
+
+
+@dataclass(eq=False)
+class _Backlog:
+    replies: deque[Iterator[Array]] = field(default_factory=deque)
+    unsent: int = 0  # Frames that ZeroMQ still holds.
 
 
 class Holder:
@@ -47,11 +57,14 @@ class Holder:
         self._heard_at = 0.0
         self._arena = ArenaReader(arena_fd)
         self._pool = BufferPool()
+        self._backlogs: dict[bytes, _Backlog] = {}  # By reader.
+        self._sent: deque[tuple[bytes, _Backlog]] = deque()
         self._seals = lru_cache(maxsize=4096)(lambda way, salt: Seal(key, way, holder, salt))
         self._reachable = threading.Event()
 
     def set_up(self, loop: Loop) -> Callable[[], None]:
         self._loop = loop
+        loop.after_round.append(self._send_more)
         door = Door(loop, self._id, self._arena_fd, self._key)
         if self._listener:
             self._link = DataServer(loop, self._listener, Gate(self._key, self._id).admits, self._on_readable)
@@ -91,13 +104,43 @@ class Holder:
             try:
                 salt = REQUEST_HEAD.unpack_from(request)[1]
                 fetches = decode_fetches(self._seals("request", salt).open(request, REQUEST_HEAD.size))
-                for fetch in fetches:
-                    if not all(
-                        self._link.send(route, frame) for frame in self._frames(fetch, self._seals("reply", salt))
-                    ):
-                        break
             except (ProtocolError, struct.error) as error:
+                log.debug("ignored a request: %s", error)
+                continue
+            backlog = self._backlogs.setdefault(route, _Backlog())
+            backlog.replies += [self._frames(fetch, self._seals("reply", salt)) for fetch in fetches]
+            self._send(route, backlog)
+
+    def _send(self, route: bytes, backlog: _Backlog) -> None:
+        """Only a few frames are sealed ahead of the socket, so that a slow or frozen reader costs little memory."""
+        assert self._link
+        while backlog.replies and backlog.unsent < _FRAMES_AHEAD:
+            try:
+                frame = next(backlog.replies[0], None)
+            except ProtocolError as error:
                 log.debug("ignored a fetch: %s", error)
+                frame = None
+            if frame is None:
+                backlog.replies.popleft()
+            elif not self._link.send(route, frame):
+                backlog.replies.clear()
+            elif len(frame) > INLINE_BYTES:
+                backlog.unsent += 1
+                weakref.finalize(frame, self._on_sent, route, backlog).atexit = False
+                del frame
+        if not backlog.replies and not backlog.unsent:
+            self._backlogs.pop(route, None)
+
+    def _on_sent(self, route: bytes, backlog: _Backlog) -> None:
+        """On whichever thread lets go of a frame."""
+        self._sent.append((route, backlog))
+        self._loop.wake()
+
+    def _send_more(self) -> None:
+        while self._sent:
+            route, backlog = self._sent.popleft()
+            backlog.unsent -= 1
+            self._send(route, backlog)
 
     def _frames(self, fetch: Fetch, seal: Seal) -> Iterator[Array]:
         """Each frame is checked after it is sealed, and sent only if the chunk was still there."""
@@ -111,6 +154,7 @@ class Holder:
                 if not self._arena.holds(fetch.place):
                     break
                 yield frame
+                del frame
             else:
                 return
         yield seal.seal(REPLY_HEAD.pack(fetch.id, 0), encode(Reply()))

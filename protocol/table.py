@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -37,6 +36,7 @@ class Ragged:
     def __init__(self, shapes: Array, data: Array) -> None:
         self.shapes = shapes  # int64, rows × axes.
         self.data = data
+        self._offsets: Array | None = None
 
     @classmethod
     def of(cls, column: Column) -> Ragged:
@@ -49,11 +49,12 @@ class Ragged:
         sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))
         return cls(sizes[:, None], np.frombuffer(b"".join(blobs), np.uint8))
 
-    @cached_property
+    @property
     def offsets(self) -> Array:
-        offsets = np.zeros(len(self.shapes) + 1, np.int64)
-        np.cumsum(self.shapes.prod(axis=1), out=offsets[1:])
-        return offsets
+        if self._offsets is None:
+            shapes, self._offsets = self.shapes, np.zeros(len(self.shapes) + 1, np.int64)
+            (shapes[:, 0] if shapes.shape[1] == 1 else shapes.prod(axis=1)).cumsum(out=self._offsets[1:])
+        return self._offsets
 
     @property
     def nbytes(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, repeat, starmap
+from itertools import chain, pairwise, repeat, starmap
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ import numpy as np
 from feedline.protocol import oddities
 from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import ProtocolError, ShapeError
-from feedline.protocol.table import CONTAINERS, NO_ROWS, Column, Form, Ragged, Table
+from feedline.protocol.table import CONTAINERS, NO_ROWS, Allocator, Column, Form, Ragged, Table
 from feedline.protocol.tensors import torch_converter
 from feedline.protocol.values import (
     NUMBERS,
@@ -65,7 +65,7 @@ def _regular(values: Sequence[Sample]) -> Table | None:
     elif kind == "array":
         if isinstance(first, np.generic) and first.dtype.kind in "biufc":
             return Table(Form("array"), [np.fromiter(values, first.dtype, rows)], rows)
-        return _arrays("array", list(map(np.asarray, values)))
+        return _arrays("array", values if type(first) is np.ndarray else list(map(np.asarray, values)))
     elif kind == "tensor":
         return _arrays("tensor", list(map(as_array, values)))
     elif kind == "list":
@@ -101,15 +101,22 @@ def _lists(values: Sequence[list[Any]]) -> Table | None:
     return None
 
 
-def _arrays(kind: Any, arrays: list[Array]) -> Table | None:
-    if len({(array.dtype, array.ndim) for array in arrays}) > 1:
+def _arrays(kind: Any, arrays: Sequence[Array]) -> Table | None:
+    shapes = [array.shape for array in arrays]
+    if len({array.dtype for array in arrays}) > 1 or len(set(map(len, shapes))) > 1:
         return None
-    shapes = np.array([array.shape for array in arrays], np.int64)
-    return Table(Form(kind), [Ragged(shapes, np.concatenate(arrays, axis=None)).dense()], len(arrays))
+    rows, axes = len(arrays), len(shapes[0])
+    data = np.concatenate(arrays, axis=0 if axes == 1 else None)
+    if shapes.count(shapes[0]) == rows:
+        return Table(Form(kind), [data.reshape(rows, *shapes[0])], rows)
+    sizes = np.fromiter(chain.from_iterable(shapes), np.int64, rows * axes).reshape(rows, axes)
+    return Table(Form(kind), [Ragged(sizes, data)], rows)
 
 
 def from_columns(tree: Any, nests: Callable[[list[Any], Path], bool], path: Path = ()) -> Table:
     """Nested columns as a table that shares their memory. `nests` tells a list of columns from a column."""
+    if isinstance(tree, Table):  # From a reader that holds its strings or lists end to end already.
+        return tree
     kind = kind_of(tree)
     if kind == "foreign" and hasattr(tree, "columns"):  # A data frame.
         return from_columns({name: np.asarray(tree[name]) for name in tree.columns}, nests, path)
@@ -132,28 +139,33 @@ def from_columns(tree: Any, nests: Callable[[list[Any], Path], bool], path: Path
     return Table(Form("tensor" if kind == "tensor" else "array"), [as_array(tree, path)], len(tree))
 
 
-def concat(tables: Sequence[Table]) -> Table:
+def concat(tables: Sequence[Table], empty: Allocator = np.empty) -> Table:
     tables = [table for table in tables if table.rows]
     if len(tables) <= 1:
         return tables[0] if tables else NO_ROWS
     form, rows = tables[0].form, sum(table.rows for table in tables)
     if len({(t.form.kind, t.form.keys, t.form.name, len(t.form.children)) for t in tables}) == 1:
         if form.kind in CONTAINERS:
-            return Table.nest(form, [concat(field) for field in zip(*(table.children() for table in tables))], rows)
-        if (column := concat_columns([table.columns[0] for table in tables])) is not None:
+            fields = zip(*(table.children() for table in tables))
+            return Table.nest(form, [concat(field, empty) for field in fields], rows)
+        if (column := concat_columns([table.columns[0] for table in tables], empty)) is not None:
             return Table(form, [column], rows)
     return tabulate([sample for table in tables for sample in samples(table)])
 
 
-def concat_columns(columns: Sequence[Column]) -> Column | None:
+def concat_columns(columns: Sequence[Column], empty: Allocator = np.empty) -> Column | None:
     """One column, or None if their dtypes or numbers of axes differ."""
     dense = [column for column in columns if not isinstance(column, Ragged)]
     if len(dense) == len(columns) and len({(column.dtype, column.shape[1:]) for column in dense}) == 1:
-        return np.concatenate(dense)
+        return _joined(dense, empty)
     parts = list(map(Ragged.of, columns))
     if len({(part.data.dtype, part.shapes.shape[1]) for part in parts}) > 1:
         return None
-    return Ragged(np.concatenate([part.shapes for part in parts]), np.concatenate([part.data for part in parts]))
+    return Ragged(np.concatenate([part.shapes for part in parts]), _joined([part.data for part in parts], empty))
+
+
+def _joined(arrays: list[Array], empty: Allocator) -> Array:
+    return np.concatenate(arrays, out=empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype))
 
 
 def nested(form: Form, fields: list[Iterator[Any]], count: int) -> Iterator[Any]:
@@ -187,6 +199,17 @@ def samples(table: Table, convert: Convert | None = None) -> Iterator[Sample]:
         rows = map(np.ndarray.copy, column) if column.ndim > 1 else iter(column)
     convert = convert or (torch_converter() if kind == "tensor" else None)
     return map(convert, rows) if convert else rows
+
+
+def strings(kind: str, column: Ragged, start: int, stop: int) -> list[Any]:
+    """Those rows of a "str" or "bytes" column, cut from one copy, which is small enough to stay in the cache."""
+    offsets = column.offsets[start : stop + 1]
+    data: Any = column.data[offsets[0] : offsets[-1]].tobytes()
+    ends = (offsets - offsets[0]).tolist()
+    if kind == "str" and data.isascii():
+        data, kind = data.decode("ascii"), "ascii"
+    rows = [data[a:b] for a, b in pairwise(ends)]
+    return list(map(_text, rows)) if kind == "str" else rows
 
 
 def _text(blob: bytes) -> str:
