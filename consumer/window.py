@@ -147,7 +147,9 @@ class Window:
             self.progress += message.progress not in (0, self.waiting.progress)
             self.waiting = message
         elif isinstance(message, m.Together):
-            self.together = message
+            # A new broker never heard from ranks that have finished and left, so what the last one said stands.
+            if not (self._begun and message.epoch < self._begun.epoch <= self.together.epoch):
+                self.together = message
         elif isinstance(message, m.HolderAt):
             self.holders[message.holder] = message
         elif isinstance(message, m.HolderGone):

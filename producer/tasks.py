@@ -49,7 +49,9 @@ class Trail:
         self.dice = dice
         self.board = board
         self.key = key
-        self.apart = apart  # Whether other user code runs too. A source then has its own random numbers, and gives copies.
+        self.apart = (
+            apart  # Whether other user code runs too. A source then has its own random numbers, and gives copies.
+        )
         self.sources = 0  # Started so far.
         self.digest = 0  # A sum over what the sources yielded.
         self.decisions = 0  # A checksum of what the steps kept, dropped and added.

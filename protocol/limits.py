@@ -41,8 +41,10 @@ LEASES_PER_WORKER = 2  # One being made and one waiting, so that a worker never 
 BLOCK_BYTES = 4 * MIB  # A loader fetches small steps together, up to this much.
 MAX_BLOCK_STEPS = 2_048
 MARK_ROWS = 1_024  # A reader trims what it knows of a lane once that is longer.
-PREFETCH_BYTES = 16 * MIB  # What a loader keeps ready by default, if that is more than two blocks. Twice this by network.
-PIECE_BYTES = 10 * MIB  # One sealed frame. Fewer calls, each of which waits for the GIL, beat staying in the cache.
+PREFETCH_BYTES = (
+    16 * MIB
+)  # What a loader keeps ready by default, if that is more than two blocks. Twice this by network.
+PIECE_BYTES = 5 * MIB  # One sealed frame. Fewer calls, each of which waits for the GIL, beat staying in the cache.
 EPOCHS_AHEAD = 2
 SPARE_S = 30.0  # How long chunks and generators are kept for a job that may yet come.
 MAX_GENERATORS = 4 * MAX_PARALLEL  # Suspended in one producer.
