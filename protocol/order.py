@@ -21,6 +21,7 @@ from feedline.protocol.limits import MAX_PARALLEL, MAX_ROWS, TURN_ROWS
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2 * MAX_ROWS)]
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2 * MAX_ROWS)]
 MARK_BYTES = 4
+Mark: TypeAlias = Annotated[int, Meta(ge=0, lt=256**MARK_BYTES)]
 NO_PARAMS = "{}"
 
 
@@ -72,7 +73,7 @@ class Cursor(Struct, frozen=True):
     params: str = NO_PARAMS
     row: Count = 0
     next_task: Count = 0
-    open: Annotated[tuple[tuple[Count, Count, Count], ...], Meta(max_length=MAX_PARALLEL)] = ()  # Task, row, mark.
+    open: Annotated[tuple[tuple[Count, Count, Mark], ...], Meta(max_length=MAX_PARALLEL)] = ()  # Task, row, mark.
     skipped: tuple[tuple[Count, Count], ...] = ()  # For each skip_errors step, the errors so far.
 
 
