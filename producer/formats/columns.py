@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.protocol.errors import UsageError
+from feedline.protocol.table import Table
+from feedline.protocol.tree import samples
 
 Columns = str | Iterable[str] | None
 
@@ -121,7 +123,7 @@ def listed(names: Collection[str]) -> str:
 def rows_of(column: Any, count: int) -> list[Any]:
     """A column, or a dict of columns, as a list with an item for each row."""
     if not isinstance(column, dict):
-        return list(column)
+        return list(samples(column) if isinstance(column, Table) else column)
     fields = [rows_of(field, count) for field in column.values()]
     return [dict(zip(column, values)) for values in zip(*fields)] if fields else [{} for _ in range(count)]
 

@@ -138,6 +138,7 @@ class TableReader(Reader):
     columnar = True
     files: list[str]
     scratch: Scratch
+    selection: Selection
     starts: Indices  # Each file's first row, then the total.
 
     def __len__(self) -> int:
@@ -147,7 +148,7 @@ class TableReader(Reader):
         return rows_of(self.columns(np.array([range(len(self))[index]])), 1)[0]
 
     def identity(self) -> Any:
-        return [list(stamp) for stamp in self.scratch.stamps], self.starts.tolist()
+        return self.scratch.stamps, self.starts.tolist(), self.scratch.recipe, ascii(vars(self.selection))
 
     def origin(self, index: int) -> str:
         part = int(np.searchsorted(self.starts, index, side="right")) - 1
@@ -165,7 +166,7 @@ class ArrayFiles(TableReader):
         self.files = files
         self.scratch = Scratch(files, recipe)
         self._survey = survey
-        self._selection = selection
+        self.selection = selection
         self._prepare()
         self._open: Callable[[int, str], Take] | None = None
         self._opened_by = 0
@@ -177,7 +178,7 @@ class ArrayFiles(TableReader):
         columns = {name: self._take(name, indices) for name in self._dtypes}
         if self._fields is not None:
             columns = {name: columns[UNNAMED][field] for name, field in self._fields.items()}
-        return self._selection.sample({name: self._present(name, values) for name, values in columns.items()})
+        return self.selection.sample({name: self._present(name, values) for name, values in columns.items()})
 
     def _prepare(self) -> None:
         unpacker = Unpacker(self.scratch)
@@ -188,13 +189,13 @@ class ArrayFiles(TableReader):
             if not found:
                 raise FileError(f"{path!r} holds no arrays with rows")
             if self._parts:
-                names = self._selection.choose_like(self._parts[0], found, path)
+                names = self.selection.choose_like(self._parts[0], found, path)
             elif list(found) == [UNNAMED] and (fields := found[UNNAMED]().dtype.names):
-                self._fields, names = self._selection.choose(fields, path), {UNNAMED: UNNAMED}
+                self._fields, names = self.selection.choose(fields, path), {UNNAMED: UNNAMED}
             else:
-                names = self._selection.choose(found, path)
+                names = self.selection.choose(found, path)
             self._parts.append({name: found[stored]() for name, stored in names.items()})
-        self._selection.check_fill(self._fields or self._parts[0])
+        self.selection.check_fill(self._fields or self._parts[0])
         self.starts = np.cumsum([0, *map(_count_rows, self.files, self._parts)], dtype=np.int64)
         self._dtypes = {name: self._common_dtype(name) for name in self._parts[0]}
         arrays = (array for part in self._parts for array in part.values())
@@ -251,7 +252,7 @@ class ArrayFiles(TableReader):
             return {field: self._present(f"{name}.{field}", values[field]) for field in values.dtype.names}
         if values.dtype.kind in "OSUT" or values.dtype.type is np.void:
             return values.tolist()
-        return self._selection.numbers(name, np.ascontiguousarray(values))
+        return self.selection.numbers(name, np.ascontiguousarray(values))
 
 
 def _widened(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any] | None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from feedline.producer.formats.columns import Selection, rows_of
 from feedline.protocol.errors import UsageError
 from feedline.protocol.extras import need
+from feedline.protocol.table import Form, Ragged, Table
 
 # JSON values of no one type are kept as text, in a struct with this one field.
 AS_JSON = "feedline:json"
@@ -70,7 +71,7 @@ def whole(column: Any) -> Any:
 
 
 def to_column(name: str, array: Any, selection: Selection) -> Any:
-    """A fresh array or list with an item for each row; for a struct, a dict of those."""
+    """An array, a list or a Table, with an item for each row; for a struct, a dict of those."""
     pa, kind = arrow(), array.type
     if (dtype := dtype_of(kind)) is not None:
         return selection.numbers(name, numbers_of(array, dtype).copy(), nulls_of(array))
@@ -89,8 +90,18 @@ def to_column(name: str, array: Any, selection: Selection) -> Any:
     if is_list(kind):
         return _lists(name, array, selection)
     is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+    is_large = pa.types.is_large_string(kind) or pa.types.is_large_binary(kind)
+    if len(array) and not array.null_count and (is_text or is_large or pa.types.is_binary(kind)):
+        # Arrow's layout is a chunk's, so no Python string is made before the trainer.
+        _, offsets, data = array.buffers()
+        ends = np.frombuffer(offsets, np.int64 if is_large else np.int32, array.offset + len(array) + 1)[array.offset :]
+        return _ragged("str" if is_text else "bytes", np.diff(ends), np.frombuffer(data, np.uint8)[ends[0] : ends[-1]])
     kinds = object if pa.types.is_null(kind) else str if is_text else bytes
     return _filled(name, array.to_numpy(zero_copy_only=False).tolist(), array, selection, kinds)
+
+
+def _ragged(kind: Any, lengths: NDArray[Any], values: NDArray[Any]) -> Table:
+    return Table(Form(kind), [Ragged(lengths.astype(np.int64)[:, None], values)], len(lengths))
 
 
 def _filled(name: str, items: list[Any], array: Any, selection: Selection, kinds: Any) -> list[Any]:
@@ -104,7 +115,9 @@ def _lists(name: str, array: Any, selection: Selection) -> Any:
     items = to_column(name, flat, selection)
     if isinstance(items, np.ndarray) and len(items) and (lengths == lengths[0]).all():
         return items.reshape(len(array), lengths[0], *items.shape[1:])
-    if isinstance(items, dict):
+    if isinstance(items, np.ndarray) and items.ndim == 1 and len(array) and not array.null_count:
+        return _ragged("array", lengths, items)
+    if isinstance(items, dict | Table):
         items = rows_of(items, len(flat))
     ends = np.cumsum(lengths).tolist()
     rows: list[Any] = [items[start:end] for start, end in zip([0, *ends], ends)]

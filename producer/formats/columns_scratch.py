@@ -41,8 +41,11 @@ class Scratch:
 
     def __init__(self, files: Sequence[str], recipe: Any) -> None:
         self.stamps = stamps(files)
+        self.recipe = ascii(recipe)
         changed = [0 if is_url(path) else os.stat(path).st_mtime_ns for path in files]
-        self._key = hashlib.sha256(ascii((LAYOUT_VERSION, files, self.stamps, changed, recipe)).encode()).hexdigest()
+        self._key = hashlib.sha256(
+            ascii((LAYOUT_VERSION, files, self.stamps, changed, self.recipe)).encode()
+        ).hexdigest()
         self._folder: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:

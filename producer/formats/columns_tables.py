@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
 SAMPLE_BYTES = 32 << 20  # Of parsed rows, from which a stream takes its types.
+SHARD_BYTES = 128 << 20  # A stream cuts larger files into shards of about this size, where the format allows.
 BATCH_BYTES = 32 << 20  # Of strings and lists in a scratch file. A read makes a call for each batch that it touches.
 
 
@@ -83,6 +84,7 @@ class _Unpacked(TableReader):
     def __init__(self, files: list[str], form: Format) -> None:
         self.files = files
         self.scratch = Scratch(files, (type(form).__name__, form.options, form.selection.wanted))
+        self.selection = form.selection
         self._form = form
         self._copy: _Copy | None = None
         self.starts, schema = _describe(self._unpack())
@@ -97,7 +99,7 @@ class _Unpacked(TableReader):
             if not np.array_equal(self._copy.starts, self.starts):
                 self._copy = None
                 raise FileError(f"{self.files[0]!r}, or a file read with it, has changed since the pipeline was made")
-        return self._form.selection.sample(self._copy.take(indices, self._form.selection))
+        return self.selection.sample(self._copy.take(indices, self.selection))
 
     def _unpack(self) -> str:
         # A copy learns the types, so that this object is the same whichever process did the work.

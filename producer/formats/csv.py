@@ -17,7 +17,7 @@ from feedline.producer.formats.columns_tables import Format, read_tables
 from feedline.producer.formats.csv_layout import Layout, Options, find_layout, whole_rows
 from feedline.producer.formats.csv_values import MISSING, Column
 from feedline.producer.formats.paths import FileError, Paths, expand
-from feedline.producer.formats.text import blocks
+from feedline.producer.formats.text import blocks, checked_encoding
 from feedline.protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def read_csv(
         raise UsageError(f"header must be True, False or a list of differing names, not {header!r:.80}")
     markers = list(map(str, missing)) if isinstance(missing, list | tuple) else [str(missing)]
     options = Options(delimiter, header, skip, quotes, decimal, verbatim)
-    form = _Csv(Selection(columns, fill), options, arrow_types(types), markers, encoding)
+    form = _Csv(Selection(columns, fill), options, arrow_types(types), markers, checked_encoding(encoding))
     return read_tables(expand(paths, (".csv", ".tsv")), form, stream, parallel)
 
 
@@ -187,7 +187,7 @@ class _Csv(Format):
         pa = arrow()
         rows = len(next(iter(arrays.values())))
         # A column with neither a name nor a value is only a separator at the end of each row.
-        named = self._names or ()
+        named = set(self._names or ())
         kept = {name: column for name, column in self._columns.items() if name in named or column.type != pa.null()}
         arrays = {name: arrays[name] if name in arrays else pa.nulls(rows, one.type) for name, one in kept.items()}
         kinds = {array.type for array in arrays.values()} - {pa.null()}

@@ -12,7 +12,7 @@ from feedline.producer.formats.columns import UNNAMED, Columns, Selection, liste
 from feedline.producer.formats.columns_arrow import AS_JSON, arrow, arrow_types, is_list
 from feedline.producer.formats.columns_tables import Format, read_tables
 from feedline.producer.formats.paths import FileError, Paths, expand
-from feedline.producer.formats.text import blocks
+from feedline.producer.formats.text import blocks, checked_encoding, line_shards
 from feedline.protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def read_jsonl(
     Every row has every key, and a key has one dtype: float64 if any of its numbers has a fraction. `types` gives a
     column another, as in {"tokens": "int32"}. The other options are as for `read_parquet`.
     """
-    form = _JsonLines(Selection(columns, fill), arrow_types(types), encoding)
+    form = _JsonLines(Selection(columns, fill), arrow_types(types), checked_encoding(encoding))
     return read_tables(expand(paths, (".jsonl", ".ndjson", ".json")), form, stream, parallel)
 
 
@@ -53,6 +53,9 @@ class _JsonLines(Format):
         self.options = types, encoding
         self._kinds: dict[str, Kind] = {}
         self._named: bool | None = None  # Whether the lines are objects.
+
+    def shards(self, files: list[str]) -> list[Any]:
+        return line_shards(files, self.options[1])
 
     def tables(self, shard: Any) -> Iterator[Any]:
         for line, block in blocks(shard, self.options[1]):

@@ -11,13 +11,12 @@ from urllib.parse import unquote
 
 from feedline.producer.formats.columns import Columns, Selection
 from feedline.producer.formats.columns_arrow import arrow, is_list
-from feedline.producer.formats.columns_tables import Format, read_tables
+from feedline.producer.formats.columns_tables import SHARD_BYTES, Format, read_tables
 from feedline.producer.formats.paths import FileError, Paths, expand, is_url, open_binary, relative_names
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
-SHARD_BYTES = 128 << 20  # A stream's shard is whole row groups, at least this much if the file has it.
 TABLE_BYTES = 1 << 20
 TABLE_ROWS = 8192  # The footer gives sizes after encoding, and repeated values take many times as much when read.
 READ_BYTES = 1 << 16  # Buffered for each column. With no buffer, Arrow reads a column's whole row group at once.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from feedline.producer.formats.columns import UNNAMED, Selection
 from feedline.producer.formats.columns_arrow import arrow
-from feedline.producer.formats.columns_tables import Format, read_tables
-from feedline.producer.formats.paths import FileError, Paths, expand, naming, open_binary
+from feedline.producer.formats.columns_tables import SHARD_BYTES, Format, read_tables
+from feedline.producer.formats.paths import FileError, Paths, expand, is_gzip, naming, open_binary
 from feedline.protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,13 +31,62 @@ def read_text(
     return read_tables(expand(paths, (".txt", ".text")), _Text(encoding, verbatim), stream, parallel)
 
 
-def blocks(path: str, encoding: str) -> Iterator[tuple[int, bytes]]:
+class Part(NamedTuple):
+    """Whole lines of a large file. Errors count lines from its start."""
+
+    path: str
+    start: int
+    end: int
+
+    def __repr__(self) -> str:
+        return f"{self.path!r} from byte {self.start:,}"
+
+
+def line_shards(files: list[str], encoding: str) -> list[str | Part]:
+    """The files, with large ones in parts if a line's start can be found without reading all before it."""
+    shards: list[str | Part] = []
+    for path in files:
+        with naming(path), open_binary(path) as file:
+            size = file.seek(0, io.SEEK_END)
+            starts = [0]
+            if size > SHARD_BYTES and encoding in ("utf-8", "utf-8-sig") and not is_gzip(path):
+                while file.seek(starts[-1] + SHARD_BYTES) < size and file.readline(MAX_ROW_BYTES).endswith(b"\n"):
+                    starts.append(file.tell())
+        shards += [Part(path, *ends) for ends in zip(starts, [*starts[1:], size])] if len(starts) > 1 else [path]
+    return shards
+
+
+class _Until(io.RawIOBase):
+    """A file that ends early."""
+
+    def __init__(self, file: BinaryIO, end: int) -> None:
+        self._file, self._end = file, end
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(min(len(buffer), self._end - self._file.tell()))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def checked_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, TypeError):
+        raise UsageError(f"{name!r} is not a text encoding that Python knows") from None
+
+
+def blocks(path: str | Part, encoding: str) -> Iterator[tuple[int, bytes]]:
     """Runs of whole lines in UTF-8, each line ending in "\\n", with the first one's number. At least one, if empty."""
-    with open_binary(path, decompress=True) as file:
-        try:
-            text = io.TextIOWrapper(file, encoding)
-        except (LookupError, TypeError):
-            raise UsageError(f"{encoding!r} is not a text encoding that Python knows") from None
+    with open_binary(path if isinstance(path, str) else path.path, decompress=True) as file:
+        source: Any = file
+        if isinstance(path, Part):
+            file.seek(path.start)
+            source = io.BufferedReader(_Until(file, path.end))
+        text = io.TextIOWrapper(source, encoding)
         line = 1
         block = _read(text, path).removeprefix("\ufeff".encode())
         while True:
@@ -48,9 +98,9 @@ def blocks(path: str, encoding: str) -> Iterator[tuple[int, bytes]]:
                 return
 
 
-def _read(text: io.TextIOWrapper, path: str) -> bytes:
+def _read(text: io.TextIOWrapper, path: str | Part) -> bytes:
     try:
-        with naming(path):
+        with naming(path if isinstance(path, str) else path.path):
             return (text.read(BLOCK_CHARS) + text.readline(MAX_ROW_BYTES)).encode()
     except UnicodeError as error:
         at = getattr(error, "start", 0)
@@ -64,7 +114,10 @@ def _read(text: io.TextIOWrapper, path: str) -> bytes:
 class _Text(Format):
     def __init__(self, encoding: str, verbatim: bool) -> None:
         self.selection = Selection(None, None)
-        self.options = encoding, verbatim
+        self.options = checked_encoding(encoding), verbatim
+
+    def shards(self, files: list[str]) -> list[Any]:
+        return line_shards(files, self.options[0])
 
     def tables(self, shard: Any) -> Iterator[Any]:
         pa, compute = arrow(), arrow("compute")

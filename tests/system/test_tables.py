@@ -99,6 +99,20 @@ def test_real_files_are_the_same_through_the_service(shared, cluster):
             assert exactly(list(loader)) == exactly(list(pipeline))
 
 
+def test_producers_that_each_load_the_readers_agree(tmp_path, cluster):
+    (tmp_path / "a.csv").write_text("n,s\n" + "".join(f"{row},x{row}\n" for row in range(3000)))
+    script = tmp_path / "tables.py"
+    script.write_text(
+        f"import feedline as fl\npath = {str(tmp_path / 'a.csv')!r}\n"
+        "copied, streamed = (fl.read_csv(path, stream=way).shuffle().batch(100) for way in (False, True))\n"
+    )
+    for _ in range(2):
+        cluster.produce(f"{script}:copied", f"{script}:streamed")
+    for name, stream in (("copied", False), ("streamed", True)):
+        expected = fl.read_csv(tmp_path / "a.csv", stream=stream).shuffle().batch(100)
+        assert exactly(list(cluster.subscribe(name))) == exactly(list(expected))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_batches_with_missing_and_ragged_values_are_the_same_through_the_service(tmp_path, stream):
     for part in range(3):

@@ -345,6 +345,17 @@ def test_text_lines(saved, stream, small_blocks):
     assert list(read_text([saved("", "1"), saved(gzip.compress(b"x\ry"), "2")], stream=stream)) == ["x", "y"]
 
 
+def test_a_large_file_of_lines_is_streamed_in_parts(saved, monkeypatch):
+    monkeypatch.setattr(text, "SHARD_BYTES", 50)
+    lines = [json.dumps({"n": number, "s": "é" * (number % 40)}, ensure_ascii=False) for number in range(200)]
+    path = saved("\r\n".join(lines))
+    read = list(read_text(path, stream=True, verbatim=True))
+    assert sorted(read) == sorted(lines) and read != lines
+    assert sorted(read_jsonl(path, columns="n", stream=True)) == list(range(200))
+    with pytest.raises(FeedlineError, match=r"line 1 of .*table' from byte 54"):
+        read_jsonl(saved('{"n": 1}\n' * 6 + "?"), stream=True)
+
+
 def test_an_endless_line_is_refused(saved, small_blocks, monkeypatch):
     monkeypatch.setattr(text, "MAX_ROW_BYTES", 1000)
     with pytest.raises(FeedlineError, match="has a line of over"):
