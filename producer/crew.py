@@ -155,6 +155,7 @@ class Crew:
         now, host = self._loop.now, self._host
         if host is None:
             return
+        os.kill(self._zygote.pid, signal.SIGCONT)  # Frozen, it could neither report a death nor start a worker.
         for number, process in self._workers.items():
             worker, progress = host.workers[number], process.board.progress
             if progress != process.progress or not worker.jobs or worker.stalled:

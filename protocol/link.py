@@ -69,8 +69,8 @@ class Loop:
             ready = zmq.zmq_poll(self._polled, max(0, int(1000 * (self._next_tick - self.now)) + 1))
             clock = time.monotonic()
             self.now, self._clock = self.now + min(clock - self._clock, 4 * TICK_S), clock
-            for source, _ in ready:
-                if callback := self._watched.get(source):
+            for source, callback in [(source, self._watched[source]) for source, _ in ready]:
+                if self._watched.get(source) is callback:  # An earlier one may have closed it, and reused its number.
                     callback()
             if self.now >= self._next_tick:
                 self._next_tick = self.now + TICK_S
