@@ -63,6 +63,10 @@ class Switchboard:
         except ProtocolError as error:
             log.warning("refused a message from %s: %s", host, plain(error))
             self._end(line, now, "was refused", Refused("error", f"the broker refused a message: {error}"))
+        finally:  # At once, or the next frame of a replaced session would be refused as out of place.
+            while self.state.replaced:
+                if old := self._line_of.get(self.state.replaced.pop()):
+                    self._end(old, now, "reconnected")
 
     def _end(self, line: _Line, now: float, why: str, last_word: Message | None = None) -> None:
         session = line.session
@@ -85,14 +89,17 @@ class Switchboard:
 
     def frames(self, now: float) -> list[tuple[int, bytes, bytes]]:
         """Plan, and give what to send: each frame with its session and route."""
-        while self.state.replaced:
-            if line := self._line_of.get(self.state.replaced.pop()):
-                self._end(line, now, "reconnected")
         self.state.plan(now)
-        frames, self._parting = self._parting, []
-        for peer in self._with_mail:
-            if line := self._line_of.get(peer):
-                frames += [(line.session.id, line.route, frame) for frame in line.session.wrap(peer.outbox, now)]
-            peer.outbox.clear()
-        self._with_mail.clear()
-        return frames
+        frames: list[tuple[int, bytes, bytes]] = []
+        while self._with_mail:
+            peers = list(self._with_mail)
+            self._with_mail.clear()
+            for peer in peers:
+                mail, peer.outbox = peer.outbox, []
+                if line := self._line_of.get(peer):
+                    try:
+                        frames += [(line.session.id, line.route, frame) for frame in line.session.wrap(mail, now)]
+                    except ProtocolError as error:
+                        self._end(line, now, "was refused", Refused("error", f"the broker can't answer: {error}"))
+        parting, self._parting = self._parting, []
+        return parting + frames

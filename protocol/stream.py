@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import ValuesView
 from itertools import zip_longest
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from feedline.protocol.errors import UsageError
-from feedline.protocol.limits import MAX_NAME_CHARS
+from feedline.protocol.limits import MAX_NAME_CHARS, MAX_NESTING
 from feedline.protocol.order import Order, Positive
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
@@ -36,6 +37,14 @@ class StreamInfo(Struct, frozen=True):
     whole: bool = False  # Whether each row is a batch that producers made.
     parts: tuple[Part, ...] = ()
     python: str = ""  # Digests of code can be compared only within one version of Python.
+
+    def __post_init__(self) -> None:
+        level = [self.pad]
+        for _ in range(MAX_NESTING + 1):
+            nests = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [inner for nest in nests if isinstance(nest, list | tuple | ValuesView) for inner in nest]
+        if level:
+            raise UsageError(f"pad is nested more than {MAX_NESTING} levels deep")
 
     def difference(self, other: StreamInfo) -> str | None:
         """How `other` differs from this pipeline, if it does."""
