@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,8 @@ from operator import index
 from typing import Any, TypeVar
 from zlib import crc32
 
+import numpy as np
+
 from feedline.producer.calls import name_of, on_field
 from feedline.producer.context import Context, context, switch
 from feedline.producer.node import Blamed, Traits
@@ -19,7 +22,7 @@ from feedline.producer.tasks import Guard, Shards, Tasks, Trail
 from feedline.protocol.batch import RowsDisagree, collate
 from feedline.protocol.errors import UsageError
 from feedline.protocol.order import Phase
-from feedline.protocol.values import Sample, kind_of
+from feedline.protocol.values import Sample, kind_of, snapshot
 
 T = TypeVar("T")
 _Placed = tuple[Sample, Any]  # A sample, and the trail's place when it was read.
@@ -38,9 +41,10 @@ class Step(Tasks):
         return False
 
     def placed(self, task: int, epoch: int, trail: Trail) -> Iterator[_Placed]:
-        for sample in self.source.private(task, epoch, trail):
+        copy = not (self.source.fresh and (trail.apart or self.source.inputs))  # As `private` does, with a call less.
+        for sample in self.source.samples(task, epoch, trail):
             place = trail.place
-            yield sample, place
+            yield (sample.copy() if type(sample) is np.ndarray else snapshot(sample)) if copy else sample, place
             trail.place = place  # Later steps move it, and the next sample may be of the same block.
 
 
@@ -283,29 +287,43 @@ class Bucket(Stacking):
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         buckets: list[list[_Placed]] = [[] for _ in range(len(self.boundaries) + 1)]
-        longest, crc = [0] * len(buckets), 0
+        longest, crc, chosen = [0] * len(buckets), 0, array("I")
+        length_of, boundaries, size, tokens = self.length, self.boundaries, self.size, self.tokens
 
         def flush(number: int) -> Sample:
+            nonlocal crc
             rows, buckets[number], longest[number] = buckets[number], [], 0
+            crc = crc32(chosen, crc)
+            trail.digest += crc
+            del chosen[:]
             return self.stack(rows, self.pad)
 
         for row in self.placed(task, epoch, trail):
-            length = self.length(row[0])
-            if not hasattr(length, "__index__") or length < 0:
-                raise UsageError(f"bucket's length function must return a whole number, not {repr(length)[:80]}")
-            length = index(length)
-            crc = crc32(b"%d" % length, crc)
-            trail.digest += crc
-            number = bisect_left(self.boundaries, length)
-            if self.tokens is not None:
-                if length > self.tokens:
-                    raise UsageError(
-                        f"bucket: a sample of length {length} exceeds tokens={self.tokens}. Filter or cut it."
-                    )
-                if (len(buckets[number]) + 1) * max(longest[number], length) > self.tokens:
+            length = length_of(row[0])
+            if type(length) is not int:
+                length = _whole_length(length)
+            number = bisect_left(boundaries, length)
+            chosen.append(number)
+            bucket = buckets[number]
+            if tokens is not None:
+                most = longest[number]
+                if (len(bucket) + 1) * (length if length > most else most) > tokens:
+                    if length > tokens:
+                        raise UsageError(
+                            f"bucket: a sample of length {length} exceeds tokens={tokens}. Filter or cut it."
+                        )
                     yield flush(number)
-                longest[number] = max(longest[number], length)
-            buckets[number].append(row)
-            if len(buckets[number]) == self.size:
+                    bucket, most = buckets[number], 0
+                if length > most:
+                    longest[number] = length
+            bucket.append(row)
+            if len(bucket) == size:
                 yield flush(number)
         yield from (flush(number) for number, rows in enumerate(buckets) if rows)
+
+
+def _whole_length(length: Any) -> int:
+    try:
+        return index(length)
+    except TypeError:
+        raise UsageError(f"bucket's length function must return a whole number, not {repr(length)[:80]}") from None

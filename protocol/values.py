@@ -7,6 +7,7 @@ import dataclasses
 import sys
 from collections import UserDict, namedtuple
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from types import SimpleNamespace
@@ -96,13 +97,7 @@ def canonical(value: Any, path: Path = ()) -> Sample:
         raise ShapeError(f"a sample is nested more than {MAX_NESTING} levels deep, at {field_name(path[:4])}...")
     kind = kind_of(value)
     if kind == "list":
-        types = set(map(type, value))
-        if types <= ATOMS:
-            return list(value)
-        items = [canonical(item, (*path, index)) for index, item in enumerate(value)]
-        if all(issubclass(cls, (np.number, np.bool_, int, float)) for cls in types):
-            return widened([np.asarray(item) for item in items], path, stack=True)
-        return items
+        return _canonical_list(value, path)
     if kind in ("tuple", "named"):
         items = [canonical(item, (*path, index)) for index, item in enumerate(value)]
         return tuple(items) if kind == "tuple" else named_tuple(type(value).__name__, value._fields)(*items)
@@ -112,7 +107,7 @@ def canonical(value: Any, path: Path = ()) -> Sample:
         return canonical(value.tolist(), (*path, 0) if value.ndim == 0 else path)
     if kind in ("array", "image", "foreign"):
         array = as_array(value, path)
-        return value if isinstance(value, np.number | np.bool_) else array.copy()
+        return array.copy() if array.ndim else array[()]
     if kind == "tensor":
         as_array(value, path)
         return value.detach().to("cpu", copy=True)
@@ -127,6 +122,28 @@ def canonical(value: Any, path: Path = ()) -> Sample:
         "numbers, strings, bytes and None, in tuples, named tuples, dicts and lists. Convert it in a .map(...), "
         "with dataclasses.asdict or str, say."
     )
+
+
+def _canonical_list(value: list[Any], path: Path) -> Sample:
+    """A list of numbers is one array, so its numbers get one type here, whichever way it then travels."""
+    types = set(map(type, value))
+    if types <= ATOMS:
+        items = list(value)
+    else:
+        items = [canonical(item, (*path, index)) for index, item in enumerate(value)]
+        types = set(map(type, items))
+    if not types <= NUMBERS.keys() and all(issubclass(cls, (np.number, np.bool_, *NUMBERS)) for cls in types):
+        with suppress(ShapeError):  # No dtype holds them all, so they stay apart.
+            arrays = [numbers_array(item, path) if type(item) in NUMBERS else np.asarray(item) for item in items]
+            return widened(arrays, path, stack=True)
+    flat = items
+    while types == {list}:
+        flat = list(chain.from_iterable(flat))
+        types = set(map(type, flat))
+    if len(types) > 1 and types <= NUMBERS.keys() and list_role(items) == "python":
+        with suppress(ShapeError):  # Only a batch has to refuse it.
+            return numbers_array(items, path).tolist()
+    return items
 
 
 def snapshot(value: Any, depth: int = 0) -> Sample:
@@ -174,6 +191,13 @@ def _attributes(value: Any) -> list[str] | None:
     if hasattr(type(value), "__dataclass_fields__"):
         return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     return None
+
+
+def holds_tensor(value: Sample) -> bool:
+    kind = kind_of(value)
+    if kind in ("tuple", "named", "list", "dict"):
+        return any(map(holds_tensor, value.values() if kind == "dict" else value))
+    return kind == "tensor"
 
 
 def size_of(value: Any, depth: int = 0) -> int:
