@@ -15,10 +15,10 @@ def set_up_relay(loop: Loop, listener: socket.socket, key: Key, gate: int) -> No
     def forward() -> None:
         for sender, *frames in link.received():
             if len(frames) == 2:  # A holder's reply, after the reader's route.
-                link.send(frames[0].bytes, frames[1])
+                link.send(frames[0].bytes, frames[1].buffer)
             elif len(frames[0]) == len(PING):
                 link.send(sender.bytes, PING)
             else:  # A request, which begins with its holder.
-                link.send(b"h" + frames[0].bytes[: STAMP.size], sender.bytes, frames[0])
+                link.send(b"h" + frames[0].bytes[: STAMP.size], sender.bytes, frames[0].buffer)
 
     link = DataServer(loop, listener, Gate(key, gate).admits, forward)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,15 +13,19 @@ from typing import Any
 
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import parse_monitor_message
 
 from feedline.protocol.address import Address, bound_address, unmapped
 from feedline.protocol.keys import Key
-from feedline.protocol.limits import MAX_MESSAGE_BYTES, SILENCE_S, TICK_S
+from feedline.protocol.limits import KIB, MAX_MESSAGE_BYTES, SILENCE_S, TICK_S
+from feedline.protocol.strangers import Strangers
 
 # As plain integers, because arithmetic on pyzmq's enums is slow.
 _NOBLOCK, _MORE, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.POLLIN)
-_EVENTS = int(zmq.EVENTS)
+_EVENTS, _SRCFD, _ACCEPTED = int(zmq.EVENTS), int(zmq.SRCFD), int(zmq.EVENT_ACCEPTED)
+_EVENT = struct.Struct("=HI")  # From a monitor: what happened, and a descriptor or a code.
+# ZeroMQ buffers a whole frame even from a peer that isn't admitted yet, so servers take only small ones. A client sends
+# more in parts: one of exactly this size goes on in the next.
+PART_BYTES = 128 * KIB
 _MOST_AT_ONCE = 256  # From one socket, so that a flood can't starve the others.
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
@@ -135,44 +140,61 @@ def _curve_keys(key: Key, role: str) -> tuple[bytes, bytes]:
     return zmq.curve_public(secret), secret
 
 
+class Joined:
+    """A frame that came in parts."""
+
+    def __init__(self, parts: list[zmq.Frame]) -> None:
+        self.bytes = b"".join(part.buffer for part in parts)
+        self.buffer, self.get = memoryview(self.bytes), parts[0].get
+
+    def __len__(self) -> int:
+        return len(self.bytes)
+
+
+Frame = zmq.Frame | Joined
+
+
 class Link:
     """One socket. Options are all set before it binds or connects, since later ones don't apply."""
 
     def __init__(self, loop: Loop, kind: int, on_readable: Callable[[], None], **options: Any) -> None:
         self._loop = loop
         self._socket: zmq.Socket[bytes] = loop.context.socket(kind)
-        defaults = {"linger": 0, "maxmsgsize": MAX_MESSAGE_BYTES, "handshake_ivl": int(3000 * SILENCE_S)}
-        for name, value in {**defaults, **options}.items():
+        self._monitor: zmq.Socket[bytes] | None = None
+        for name, value in {"linger": 0, "handshake_ivl": int(3000 * SILENCE_S), **options}.items():
             setattr(self._socket, name, value)
         loop.watch(self._socket, on_readable)
 
-    def _serve(self, listener: socket.socket, domain: bytes, admit: Callable[[list[bytes]], bool]) -> None:
-        self._loop.guard(domain, admit)
-        self._socket.zap_domain = domain
-        self._socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
-        self._socket.router_mandatory = 1
-        address = bound_address(listener)
-        self._socket.ipv6 = ":" in address.host
-        listener.setblocking(False)
-        self._socket.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
-        self._socket.bind(f"tcp://{address}")
+    def _watch_for(self, events: int) -> None:
+        name = f"inproc://monitor-{os.urandom(8).hex()}"
+        self._socket.monitor(name, events)
+        self._monitor = self._loop.context.socket(zmq.PAIR)
+        self._monitor.linger = self._monitor.rcvhwm = 0  # A full queue would block ZeroMQ's own thread.
+        self._monitor.connect(name)
+        self._loop.watch(self._monitor, self._read_events)
 
-    def _connect(self, address: Address) -> None:
-        """`address` is numeric: ZeroMQ would resolve a name on its I/O thread, and hide a failure."""
-        self._socket.ipv6 = ":" in address.host
-        self._socket.connect(f"tcp://{address}")
-
-    def received(self) -> Iterator[list[zmq.Frame]]:
+    def _read_events(self) -> None:
+        assert self._monitor is not None
         for _ in range(_MOST_AT_ONCE):
-            frames = [self._socket.recv(_NOBLOCK, copy=False)] if self._readable() else None
-            if frames is None:
+            if not _readable(self._monitor):
                 return
+            self._on_event(*_EVENT.unpack(self._monitor.recv_multipart()[0]))
+
+    def _on_event(self, event: int, value: int) -> None:
+        raise NotImplementedError
+
+    def received(self) -> Iterator[list[Frame]]:
+        for _ in range(_MOST_AT_ONCE):
+            if not _readable(self._socket):
+                return
+            frames = [self._socket.recv(_NOBLOCK, copy=False)]
             while frames[-1].more:
                 frames.append(self._socket.recv(_NOBLOCK, copy=False))
-            yield frames
+            if message := self._message(frames):
+                yield message
 
-    def _readable(self) -> bool:
-        return not self._socket.closed and bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+    def _message(self, frames: list[zmq.Frame]) -> list[Frame]:
+        return [*frames]
 
     def send(self, *frames: Any) -> bool:
         """False if the peer is gone, or too far behind."""
@@ -185,66 +207,125 @@ class Link:
         return True
 
     def close(self, linger_s: float = 0) -> None:
+        if self._monitor is not None:
+            self._loop.unwatch(self._monitor)
+            self._socket.disable_monitor()
+            self._monitor.close()
         self._loop.unwatch(self._socket)
         self._socket.close(int(1000 * linger_s))
 
 
-class ControlServer(Link):
+def _readable(sock: zmq.Socket[bytes]) -> bool:
+    return not sock.closed and bool(sock.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+
+class _Server(Link):
+    def __init__(
+        self,
+        loop: Loop,
+        listener: socket.socket,
+        domain: bytes,
+        admit: Callable[[list[bytes]], bool],
+        on_readable: Callable[[], None],
+        **options: Any,
+    ) -> None:
+        address = bound_address(listener)
+        options |= {"zap_domain": domain, "router_mandatory": 1, "ipv6": ":" in address.host}
+        super().__init__(loop, zmq.ROUTER, on_readable, maxmsgsize=PART_BYTES + 64, **options)  # CURVE adds 33.
+        loop.guard(domain, admit)
+        self._socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        self._strangers = Strangers(address.port)
+        self._watch_for(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        listener.setblocking(False)
+        self._socket.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
+        self._socket.bind(f"tcp://{address}")
+
+    def _on_event(self, event: int, value: int) -> None:
+        if event == _ACCEPTED:
+            self._strangers.arrived(value, self._loop.now)
+        else:
+            self._strangers.forget(value)
+
+    def received(self) -> Iterator[list[Frame]]:
+        self._read_events()  # A peer's arrival must be known before its first message clears it.
+        return super().received()
+
+    def _message(self, frames: list[zmq.Frame]) -> list[Frame]:
+        if self._strangers.since:
+            self._strangers.forget(frames[-1].get(_SRCFD))
+        if len(frames[-2]) != PART_BYTES:
+            return [*frames]
+        first = next(index for index, frame in enumerate(frames) if len(frame) == PART_BYTES)
+        fits = sum(map(len, frames[first:])) <= MAX_MESSAGE_BYTES
+        return [*frames[:first], Joined(frames[first:])] if fits else []
+
+
+class _Client(Link):
+    def __init__(self, loop: Loop, on_readable: Callable[[], None], **options: Any) -> None:
+        super().__init__(loop, zmq.DEALER, on_readable, maxmsgsize=MAX_MESSAGE_BYTES, **options)
+
+    def _connect(self, address: Address) -> None:
+        """`address` is numeric: ZeroMQ would resolve a name on its I/O thread, and hide a failure."""
+        self._socket.ipv6 = ":" in address.host
+        self._socket.connect(f"tcp://{address}")
+
+    def send(self, *frames: Any) -> bool:
+        last = memoryview(frames[-1])
+        parts = [last[start : start + PART_BYTES] for start in range(0, len(last) + 1, PART_BYTES)]
+        return super().send(*frames[:-1], *parts)
+
+
+class ControlServer(_Server):
     def __init__(self, loop: Loop, listener: socket.socket, key: Key, on_readable: Callable[[], None]) -> None:
-        secret, client = _curve_keys(key, "broker")[1], z85.decode(_curve_keys(key, "peer")[0])
-        super().__init__(loop, zmq.ROUTER, on_readable, curve_secretkey=secret, curve_server=True, rcvhwm=64)
-        self._serve(listener, b"control", lambda credentials: credentials == [client])
+        client = z85.decode(_curve_keys(key, "peer")[0])
+        options = {"curve_secretkey": _curve_keys(key, "broker")[1], "curve_server": True, "rcvhwm": 64}
+        super().__init__(loop, listener, b"control", lambda shown: shown == [client], on_readable, **options)
 
     @staticmethod
-    def sender_host(frame: zmq.Frame) -> str:
+    def sender_host(frame: Frame) -> str:
         return unmapped(str(frame.get("Peer-Address")))
 
 
-class ControlClient(Link):
+class ControlClient(_Client):
     def __init__(self, loop: Loop, address: Address, key: Key, on_readable: Callable[[], None]) -> None:
         public, secret = _curve_keys(key, "peer")
         keys = {"curve_serverkey": _curve_keys(key, "broker")[0], "curve_publickey": public, "curve_secretkey": secret}
-        super().__init__(loop, zmq.DEALER, on_readable, **keys, reconnect_ivl=50, reconnect_ivl_max=200)
-        self.refusals = 0  # Handshakes that failed in a row. A wrong key shows in no other way.
-        self._monitor = self._socket.get_monitor_socket(
-            _REFUSALS | zmq.EVENT_HANDSHAKE_SUCCEEDED, f"inproc://monitor-{os.urandom(8).hex()}"
-        )
-        loop.watch(self._monitor, self._on_handshake)
+        super().__init__(loop, on_readable, **keys, reconnect_ivl=50, reconnect_ivl_max=200)
+        self.refused = False  # Whether the last handshake failed. A wrong key shows in no other way.
+        self._watch_for(_REFUSALS | zmq.EVENT_HANDSHAKE_SUCCEEDED)
         self._connect(address)
 
-    def _on_handshake(self) -> None:
-        event = parse_monitor_message(self._monitor.recv_multipart())["event"]
-        self.refusals = self.refusals + 1 if event & _REFUSALS else 0
-
-    def close(self, linger_s: float = 0) -> None:
-        self._loop.unwatch(self._monitor)
-        self._socket.disable_monitor()
-        self._monitor.close(0)
-        super().close(linger_s)
+    def _on_event(self, event: int, value: int) -> None:
+        self.refused = bool(event & _REFUSALS)
 
 
-class DataServer(Link):
+def greets_like_a_broker(address: Address) -> bool | None:
+    """Whether what listens there offers CURVE, which needs no key to ask. None if nothing listens. It blocks."""
+    try:
+        connection = socket.create_connection(address, SILENCE_S)
+    except OSError:
+        return None
+    with connection, connection.makefile("rb") as answer, suppress(OSError):
+        connection.sendall(b"\xff" + bytes(8) + b"\x7f\x03")  # How a greeting of ZMTP 3 begins.
+        return answer.read(17)[12:] == b"CURVE"
+    return False
+
+
+class DataServer(_Server):
     """Carries sealed frames. Tickets are checked in the handshake, since a connection can be made to buffer much."""
 
     def __init__(
         self, loop: Loop, listener: socket.socket, admit: Callable[[list[bytes]], bool], on_readable: Callable[[], None]
     ) -> None:
         # No limit on queued frames: each was asked for by a reader, within its budget.
-        options = {
-            "plain_server": True,
-            "router_handover": 1,
-            "sndhwm": 0,
-            "tcp_keepalive": 1,
-            "tcp_keepalive_idle": 30,
-        }
-        super().__init__(loop, zmq.ROUTER, on_readable, **options)
-        self._serve(listener, b"data", admit)
+        options = {"router_handover": 1, "sndhwm": 0, "tcp_keepalive": 1, "tcp_keepalive_idle": 30}
+        super().__init__(loop, listener, b"data", admit, on_readable, plain_server=True, **options)
 
 
-class DataClient(Link):
+class DataClient(_Client):
     def __init__(
         self, loop: Loop, address: Address, ticket: tuple[bytes, bytes], on_readable: Callable[[], None], **options: Any
     ) -> None:
         name, proof = ticket
-        super().__init__(loop, zmq.DEALER, on_readable, plain_username=name, plain_password=proof, sndhwm=0, **options)
+        super().__init__(loop, on_readable, plain_username=name, plain_password=proof, sndhwm=0, **options)
         self._connect(address)

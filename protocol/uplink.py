@@ -13,13 +13,17 @@ from feedline.protocol.address import Address
 from feedline.protocol.errors import FeedlineError, Timeout
 from feedline.protocol.keys import Key, random_id, read_key
 from feedline.protocol.limits import FIRST_NOTICE_S, NEXT_NOTICE_S
-from feedline.protocol.link import ControlClient, Loop
+from feedline.protocol.link import ControlClient, Loop, greets_like_a_broker
 from feedline.protocol.messages import Bye
 from feedline.protocol.session import Caller, Machine
 from feedline.protocol.text import plain
 
 log = logging.getLogger("feedline")
-_REFUSALS_FOR_AN_ERROR = 4  # A broker that dies in mid-handshake looks like one refusal.
+# Failed handshakes in a row, a tick apart, after each of which a broker was there. One that is starting, dying or
+# crowded fails some too, so a key that has worked gets longer.
+_REFUSALS_FOR_AN_ERROR, _REFUSALS_OF_A_PROVEN_KEY = 3, 40
+_NOTHING_THERE = "nothing is listening there, or it does not answer"
+_NO_BROKER_THERE = "something there accepts connections, but no broker answers. It may be a tunnel, or another program"
 
 
 class Uplink:
@@ -41,8 +45,10 @@ class Uplink:
         self._link: ControlClient | None = None
         self._attempts = 0
         self._lookup: threading.Thread | None = None
-        self._resolved: list[Address] | FeedlineError | None = None
-        self._unresolved = ""
+        self._resolved: tuple[list[Address] | FeedlineError, bool | None] | None = None
+        self._trouble = _NOTHING_THERE
+        self._refusals = 0
+        self._proven: Key | None = None
         with self._lock:
             self._caller = Caller(machine, random_id, loop.now)
         self._look_up()
@@ -53,16 +59,18 @@ class Uplink:
         """Why there is no session, if there is none."""
         if self._caller.answered:
             return None
-        return f"the broker at {self.broker}: {self._unresolved or 'nothing is listening there, or it does not answer'}"
+        return f"the broker at {self.broker}: {self._trouble}"
 
     def _look_up(self) -> None:
         """Anew for each connection, since the name may move. On a thread, since a resolver may hang."""
 
+        refused_at = self.numeric if self._link and self._link.refused else None
+
         def resolve() -> None:
             try:
-                self._resolved = self.broker.resolve()
+                self._resolved = self.broker.resolve(), greets_like_a_broker(refused_at) if refused_at else None
             except FeedlineError as error:
-                self._resolved = error
+                self._resolved = error, None
             self._loop.wake()
 
         if self._lookup is None:
@@ -70,40 +78,47 @@ class Uplink:
             self._lookup.start()
 
     def _connect(self) -> None:
-        resolved, self._resolved, self._lookup = self._resolved, None, None
-        self._unresolved = str(resolved) if isinstance(resolved, FeedlineError) else ""
+        assert self._resolved
+        (resolved, is_broker), self._resolved, self._lookup = self._resolved, None, None
         if self._caller.answered and not self._caller.session.silent(self._loop.now):
             return
+        troubles = {None: _NOTHING_THERE, False: _NO_BROKER_THERE, True: "it answers, but has not accepted the key"}
+        self._trouble = str(resolved) if isinstance(resolved, FeedlineError) else troubles[is_broker]
+        self._count_refusal(bool(is_broker))
         if self._link:
             self._link.close()
             self._link = None
         with self._lock:
             self._caller.restart(self._loop.now)
         if isinstance(resolved, list):
-            self.numeric, self._attempts = resolved[self._attempts % len(resolved)], self._attempts + 1
+            if not (is_broker and self.numeric in resolved):
+                self.numeric, self._attempts = resolved[self._attempts % len(resolved)], self._attempts + 1
             self._found_key = self._read_key()
             self.key = self._found_key or Key()  # With no key, a handshake still shows whether a broker is there.
             self._link = ControlClient(self._loop, self.numeric, self.key, self._on_readable)
+
+    def _count_refusal(self, refused: bool) -> None:
+        same_key = refused and self._read_key() == self._found_key  # A broker may have just made the key file.
+        self._refusals = self._refusals + 1 if same_key else 0
+        if self._refusals >= (_REFUSALS_OF_A_PROVEN_KEY if self.key == self._proven else _REFUSALS_FOR_AN_ERROR):
+            problem = "refused the key in" if self._found_key else "there is no key file at"
+            raise FeedlineError(
+                f"the broker at {self.broker} answered, but {problem} {self._key_source}. Copy the broker's key file "
+                "there, or name it in FEEDLINE_KEY_FILE."
+            )
 
     def _read_key(self) -> Key | None:
         return self._key_source if isinstance(self._key_source, Key) else read_key(self._key_source)
 
     def _on_readable(self) -> None:
         assert self._link
+        self._proven, self._refusals, self._trouble = self.key, 0, _NOTHING_THERE
         with self._lock:
             for frames in self._link.received():
                 self._caller.receive(frames[-1].bytes, self._loop.now)
 
     def _tick(self) -> None:
-        if self._link and self._link.refusals and self._read_key() != self._found_key:
-            self._look_up()  # A broker has just made the key file.
-        elif self._link and self._link.refusals >= _REFUSALS_FOR_AN_ERROR:
-            problem = "refused the key in" if self._found_key else "there is no key file at"
-            raise FeedlineError(
-                f"the broker at {self.broker} answered, but {problem} {self._key_source}. Copy the broker's key file "
-                "there, or name it in FEEDLINE_KEY_FILE. (Some other program on that port would look the same.)"
-            )
-        elif self._caller.session.silent(self._loop.now):
+        if self._caller.session.silent(self._loop.now) or (self._link and self._link.refused):
             self._look_up()
 
     def flush(self) -> None:
