@@ -150,7 +150,7 @@ class _SampleRun(_Run):
         try:
             self._about_to_make(0)
             for made, sample in enumerate(self._maker.node.samples(self._lane.task, self._lane.epoch, trail), 1):
-                mark((trail.digest + trail.decisions) & 0xFFFFFFFF)
+                mark(trail.digest & 0xFFFFFFFF)
                 if trail.skipped:
                     self._note_skips(made - 1)
                 yield sample

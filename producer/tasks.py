@@ -12,7 +12,6 @@ from functools import cached_property
 from itertools import count, islice
 from marshal import dumps
 from typing import Any, TypeVar
-from zlib import crc32
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -53,8 +52,7 @@ class Trail:
             apart  # Whether other user code runs too. A source then has its own random numbers, and gives copies.
         )
         self.sources = 0  # Started so far.
-        self.digest = 0  # A sum over what the sources yielded.
-        self.decisions = 0  # A checksum of what the steps kept, dropped and added.
+        self.digest = 0  # A sum over what the sources yielded and what the steps decided.
         self.place: tuple[Callable[[int], str], int] = (lambda row: "its first sample", 0)  # Of the row in hand.
         self.skipped: list[tuple[Guard, Failure]] = []
         self._skip_counts: dict[Guard, int] = {}
@@ -65,10 +63,6 @@ class Trail:
 
     def origin(self) -> str:
         return self.place[0](self.place[1])
-
-    def note(self, event: bytes) -> None:
-        """Fold in a decision on which rows there are."""
-        self.decisions = crc32(event, self.decisions)
 
     def excuse(self, guard: Guard | None, error: Exception) -> None:
         """Skip the row in hand if `guard` allows."""

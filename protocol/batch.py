@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from feedline.protocol.dtypes import Array, travels
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.limits import KIB
-from feedline.protocol.table import CONTAINERS, Ragged, Table
+from feedline.protocol.table import CONTAINERS, Form, Ragged, Table
 from feedline.protocol.tensors import torch_converter
 from feedline.protocol.tree import Convert, converted, nested, samples, strings, tabulate
 from feedline.protocol.values import (
@@ -23,6 +23,7 @@ from feedline.protocol.values import (
     as_array,
     canonical,
     field_name,
+    holds_tensor,
     kind_of,
     list_role,
     numbers_array,
@@ -82,7 +83,10 @@ def collate(rows: Sequence[Sample], pad: Any = None) -> Any:
 
 
 def default_convert(table: Table) -> Convert | None:
-    return torch_converter() if "tensor" in table.form.leaves() else None
+    kinds = table.form.leaves()
+    odd = (Table(Form("any"), [column], table.rows) for kind, column in zip(kinds, table.columns) if kind == "any")
+    tensors = "tensor" in kinds or any(holds_tensor(list(samples(leaf))) for leaf in odd)
+    return torch_converter() if tensors else None
 
 
 def _with_default_convert(table: Table, how: _Stacking) -> Iterator[Any]:

@@ -11,8 +11,9 @@ from typing import Any
 from feedline.protocol.batch import RowsDisagree, batches, default_convert
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.plan import Block
+from feedline.protocol.tensors import torch_converter
 from feedline.protocol.tree import Convert, converted, samples
-from feedline.protocol.values import Sample
+from feedline.protocol.values import Sample, holds_tensor
 
 log = logging.getLogger("feedline")
 
@@ -33,6 +34,8 @@ class Unpacker:
         if self.batched and not self.collate_fn:
             return batches(table, bounds, self.pad, self.convert, share=share)
         rest = table.select(range(bounds[0], bounds[-1]))
+        if not (self.collate_fn or self.convert) and "any" in table.form.leaves():  # Each row decides for itself.
+            return (converted(row, torch_converter()) if holds_tensor(row) else row for row in samples(rest))
         if not self.collate_fn:
             return samples(rest, self.convert or default_convert(table))
         rows, collate, convert = samples(rest), self.collate_fn, self.convert

@@ -32,7 +32,7 @@ def collated(samples):
     return repr(spelled(samples))
 
 
-@pytest.mark.parametrize(("size", "options"), [(1, {}), (4, {}), (4, {"collate_fn": collated})])
+@pytest.mark.parametrize(("size", "options"), [(None, {}), (1, {}), (4, {}), (4, {"collate_fn": collated})])
 def test_random_cuts_change_nothing(random_cuts, size, options):
     cases = {seed: random_rows(seed) for seed in range(60)}
     expected = {seed: one_batch_at_a_time(rows, size, **options) for seed, rows in cases.items()}
