@@ -2,113 +2,93 @@
 
 from __future__ import annotations
 
-import os
-import socket
-import subprocess
-import threading
-from contextlib import ExitStack, closing, suppress
-from typing import Any
+import logging
+import sys
+from contextlib import ExitStack, closing
+from typing import Any, cast
 
 from feedline.consumer.feed import Feed
 from feedline.consumer.fetcher import ServedFeed
 from feedline.consumer.loader import Loader
 from feedline.consumer.options import Options
-from feedline.consumer.ranks import Ranks
+from feedline.consumer.ranks import Ranks, launched_ranks
 from feedline.in_process import InProcessFeed
-from feedline.producer import children
-from feedline.producer.loading import pickled
+from feedline.meeting import Meeting, RollCall
+from feedline.private_cluster import PrivateCluster
 from feedline.producer.pipeline import Pipeline
 from feedline.producer.worker import PRIVATE_STREAM
 from feedline.protocol.address import LOCAL, Address, bound_address, listen, process_name
-from feedline.protocol.errors import FeedlineError, UsageError, whole_number
+from feedline.protocol.errors import UsageError, whole_number
 from feedline.protocol.keys import Key, random_id
 from feedline.protocol.messages import ReaderHello
 
-_MOST_RESTARTS = 100
-_STOP_S = 5.0
+log = logging.getLogger("feedline")
 
 
 def load(pipeline: Pipeline, *, workers: int | None = None, **options: Any) -> Loader:
     """Read a pipeline with worker processes of its own: one for each core by default. With 0 it runs in this process.
 
-    The options are those of `subscribe`.
+    Under a launcher, the ranks of one host share those workers. The options are those of `subscribe`.
     """
     if not isinstance(pipeline, Pipeline):
         raise UsageError(f"load needs a pipeline, not {type(pipeline).__name__}. Wrap a data set in fl.indexed(...).")
     checked, count = Options.of(options), None if workers is None else whole_number("workers", workers, 0, 4096)
     with ExitStack() as owned:
-        cluster = None if count == 0 else owned.enter_context(closing(PrivateCluster(pipeline, count)))
-
-        def connect(ranks: Ranks) -> Feed:
-            if cluster is None:
-                return InProcessFeed(pipeline)
-            hello = ReaderHello(random_id(), process_name(), PRIVATE_STREAM, None, ranks.rank, ranks.size)
-            feed = ServedFeed(cluster.address, cluster.key, hello, checked.prefetch)
-            cluster.tell_of_failure(feed)
-            return feed
-
-        return Loader("the pipeline", checked, connect, owned.pop_all())
+        service = owned.enter_context(closing(_Service(pipeline, count, checked)))
+        may_share = checked.rank is None and checked.world_size is None and (launched_ranks() or (0, 1))[1] > 1
+        if count != 0 and not may_share:
+            service.start_alone()  # Now, so that workers start while the model is built.
+        return Loader("the pipeline", checked, service.connect, owned.pop_all())
 
 
-class PrivateCluster:
-    """`feedline serve` in a child, with a throwaway key. If the child is killed, another takes its port."""
+class _Service:
+    """What one loader needs beside its feed: a cluster of its own, a place at a meeting, both or neither."""
 
-    def __init__(self, pipeline: Pipeline, workers: int | None) -> None:
-        self._pipeline = pipeline  # Its readers may hold temporary files.
-        self._workers, self._pid = workers, os.getpid()
-        self._pipeline_fd = pickled(pipeline)
-        self._listener = listen(Address(LOCAL, 0))
-        self.address, self.key = bound_address(self._listener), Key()
-        self._lock = threading.Lock()
-        self._closed = False
-        self._error: FeedlineError | None = None
-        self._feed: ServedFeed | None = None
-        self._start()
-        self._keeper = threading.Thread(target=self._keep, name="feedline-keeper", daemon=True)
-        self._keeper.start()
+    def __init__(self, pipeline: Pipeline, workers: int | None, options: Options) -> None:
+        self._pipeline, self._workers, self._options = pipeline, workers, options
+        self._owned = ExitStack()
+        self._cluster: PrivateCluster | None = None
 
-    def _start(self) -> None:
-        self._pipe, theirs = socket.socketpair()
-        with theirs:
-            fds = {"pipe_fd": theirs.fileno(), "listener_fd": self._listener.fileno(), "pipeline_fd": self._pipeline_fd}
-            self._child = children.spawn(
-                "feedline.daemon", fds.values(), parent=self._pid, workers=self._workers, **fds
+    def start_alone(self) -> PrivateCluster:
+        if self._cluster is None:
+            self._listener, self._key = self._owned.enter_context(listen(Address(LOCAL, 0))), Key()
+            self._cluster = PrivateCluster(self._pipeline, self._workers, self._listener, self._key)
+            self._owned.callback(self._cluster.close)
+        return self._cluster
+
+    def connect(self, ranks: Ranks) -> Feed:
+        if not ranks.detected or sys.platform != "linux":
+            return self._feed_alone(ranks)
+        self.close()  # A cluster that was started before the ranks were known.
+        meeting = Meeting(self._pipeline.info(PRIVATE_STREAM), ranks, self._options.timeout)
+        self._owned.callback(meeting.close)
+        if not meeting.same_pipeline:
+            log.warning(
+                "rank %d has loaded another pipeline than a rank beside it, so they can't share workers. Each reads "
+                "its share of its own rows: for exact epochs, keep the rank out of the pipeline's data and seeds.",
+                ranks.rank,
             )
-            self._pipe.sendall(self.key.secret)
+        feed = self._feed_shared(ranks, meeting) if meeting.same_pipeline and self._workers != 0 else None
+        return cast(Feed, RollCall(feed or self._feed_alone(ranks), meeting))
 
-    def _keep(self) -> None:
-        for restarts in range(_MOST_RESTARTS + 1):
-            code, said = self._child.wait(), b""
-            with suppress(OSError):
-                said = self._pipe.recv(2**16, socket.MSG_DONTWAIT)
-            with self._lock:
-                self._pipe.close()
-                if self._closed:
-                    return
-                if said or code > 0 or restarts == _MOST_RESTARTS:
-                    ended = f"the process that serves the pipeline {children.how_it_ended(code)}"
-                    self._error = FeedlineError(said.decode(errors="replace") or ended)
-                    break
-                self._start()
-        if self._feed:
-            self.tell_of_failure(self._feed)
+    def _feed_alone(self, ranks: Ranks) -> Feed:
+        if self._workers == 0:
+            return InProcessFeed(self._pipeline)
+        cluster = self.start_alone()
+        feed = self._served(ranks, bound_address(self._listener), self._key)
+        cluster.on_failure(feed.fail)
+        return feed
 
-    def tell_of_failure(self, feed: ServedFeed) -> None:
-        self._feed = feed
-        if self._error:
-            feed.fail(self._error)
+    def _feed_shared(self, ranks: Ranks, meeting: Meeting) -> Feed:
+        feed = self._served(ranks, bound_address(meeting.listener), meeting.key)
+        meeting.offer(lambda: PrivateCluster(self._pipeline, self._workers, meeting.listener, meeting.key), feed.fail)
+        return feed
+
+    def _served(self, ranks: Ranks, address: Address, key: Key) -> ServedFeed:
+        job = "launched" if ranks.detected else None
+        hello = ReaderHello(random_id(), process_name(), PRIVATE_STREAM, job, ranks.rank, ranks.size)
+        return ServedFeed(address, key, hello, self._options.prefetch)
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        with self._lock, suppress(OSError):
-            self._closed = True
-            self._pipe.shutdown(socket.SHUT_WR)
-        try:
-            self._child.wait(_STOP_S)
-        except subprocess.TimeoutExpired:
-            self._child.kill()
-        if threading.current_thread() is not self._keeper:
-            self._keeper.join()
-        self._listener.close()
-        os.close(self._pipeline_fd)
+        self._cluster = None
+        self._owned.close()

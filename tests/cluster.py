@@ -6,10 +6,13 @@ import re
 import signal
 import subprocess
 import sys
+import textwrap
 import time
+from contextlib import suppress
 from itertools import count
 
 import cloudpickle
+import psutil
 
 import feedline as fl
 from feedline.protocol.address import Address
@@ -27,6 +30,17 @@ def wait_until(condition, what="a condition", seconds=PATIENCE_S):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
     return result
+
+
+def is_running(process):
+    """A zombie has ended, whether or not anyone reaps it."""
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_until_gone(processes, seconds=10):
+    wait_until(lambda: not any(map(is_running, processes)), f"the end of {processes}", seconds)
 
 
 class Daemon:
@@ -48,6 +62,9 @@ class Daemon:
             return match
 
         return wait_until(found, f"{pattern!r} in {self.log_path}")
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
 
     def signal(self, number):
         self.process.send_signal(number)
@@ -76,9 +93,19 @@ class Cluster:
 
     def run(self, *arguments, prefix=(), env=None):
         """Start `feedline ARGUMENTS`."""
+        return self._start(arguments[0], [*prefix, *FEEDLINE, *map(str, arguments)], env)
+
+    def python(self, code, *, prefix=(), env=None):
+        """Start a script, which finds this cluster's broker by itself."""
+        script = self.folder / f"script_{next(self._numbers)}.py"
+        script.write_text(textwrap.dedent(code))
+        environment = {"FEEDLINE_BROKER": self.address, **(env or {})}
+        return self._start("python", [*prefix, sys.executable, "-u", str(script)], environment)
+
+    def _start(self, name, command, env):
         environment = {**os.environ, "FEEDLINE_KEY_FILE": str(self.key_file), **(env or {})}
-        log = self.folder / f"{arguments[0]}-{next(self._numbers)}.log"
-        self._daemons.append(Daemon([*prefix, *FEEDLINE, *map(str, arguments)], log, env=environment, cwd=self.folder))
+        log = self.folder / f"{name}-{next(self._numbers)}.log"
+        self._daemons.append(Daemon(command, log, env=environment, cwd=self.folder))
         return self._daemons[-1]
 
     def start_broker(self, *options):

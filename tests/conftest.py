@@ -1,3 +1,5 @@
+import os
+from contextlib import closing
 from pathlib import Path
 
 import cloudpickle
@@ -23,19 +25,24 @@ def isolated(request, tmp_path, monkeypatch):
     """No test sees the user's key, broker or state, and workers get a test's functions without importing it."""
     monkeypatch.setenv("FEEDLINE_KEY_FILE", str(tmp_path / "key"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    for name in ("FEEDLINE_BROKER", "FEEDLINE_SHARED_MEMORY", "RANK", "WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
+    launchers = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "SLURM_", "OMPI_", "PMI_")
+    for name in list(os.environ):
+        if name.startswith(("FEEDLINE_BROKER", "FEEDLINE_SHARED_MEMORY", *launchers)):
+            monkeypatch.delenv(name)
     cloudpickle.register_pickle_by_value(request.module)
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    cluster = Cluster(tmp_path)
-    try:
-        cluster.start_broker()
+def processes(tmp_path):
+    """A cluster with no broker yet."""
+    with closing(Cluster(tmp_path)) as cluster:
         yield cluster
-    finally:
-        cluster.close()
+
+
+@pytest.fixture
+def cluster(processes):
+    processes.start_broker()
+    return processes
 
 
 @pytest.fixture(params=["shared memory", "network"])
