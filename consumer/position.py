@@ -57,17 +57,23 @@ class Position:
         done = block.step_samples[: self._index if self._index < block.steps else None] if block else []
         return self._samples_before + sum(done)
 
-    def _leave_block(self) -> None:
-        self._steps_before, self._samples_before = self.step, self.samples
-        if self._block:
-            self._block.used = True
-        self._block, self._index, self._items = None, 0, None
+    def _go(self, cursor: Cursor, block: Block | None, counts: tuple[int, int] | None = None) -> None:
+        """In one update, since a signal handler may save the state, or raise, between any two statements."""
+        left, (steps, samples) = self._block, counts or (self.step, self.samples)
+        vars(self).update(
+            _cursor=cursor,
+            _block=block,
+            _sought=block is not None,
+            _index=0,
+            _items=None,
+            _steps_before=steps,
+            _samples_before=samples,
+        )
+        if left:
+            left.used = True
 
     def move_to(self, cursor: Cursor, counts: tuple[int, int] | None = None) -> None:
-        self._leave_block()
-        self._cursor, self._sought = cursor, False
-        if counts:
-            self._steps_before, self._samples_before = counts
+        self._go(cursor, None, counts)
 
     def next_epoch(self) -> None:
         finished = self.at_end and self._sought
@@ -114,8 +120,7 @@ class Position:
         return item
 
     def _enter(self, block: Block) -> None:
-        self._leave_block()
-        self._block = block
+        self._go(block.start, block)
         self._unpacker.report_losses(block)
         self.skipped_errors += sum(skip.count for skip in block.skips)
         self.rows_passed_over += block.passed_over

@@ -19,29 +19,35 @@ class InProcessFeed:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._blocks: Iterator[Block] | None = None
+        self._made: Block | None = None  # Kept until it is used, so that an interrupt can't lose it.
 
     def welcome(self) -> ReaderWelcome:
         return ReaderWelcome(self._pipeline.info("pipeline"))
 
     def seek(self, cursor: Cursor, cut: Cut, next_params: str) -> None:
-        self._planner, self._blocks = Planner(self._pipeline.order, cut, cursor, next_params), None
+        self._planner, self._blocks, self._made = Planner(self._pipeline.order, cut, cursor, next_params), None, None
 
     def change_params(self, epoch: int, next_params: str) -> None:
         self._planner.next_params = next_params
         if self._planner.cursor.epoch > epoch:
+            made = self._made if self._made and self._made.start.epoch <= epoch else None
             self.seek(Cursor(epoch + 1, next_params), self._planner.cut, next_params)
+            self._made = made
 
     def begin(self, epoch: int, step: int | None) -> None:
         """No other rank is in this process."""
 
     def next_block(self) -> Block:
+        if self._made and not self._made.used:
+            return self._made
         planner, pipeline = self._planner, self._pipeline
         cursor, self._blocks = (
             planner.cursor,
             self._blocks or local_blocks(pipeline.node, planner, whole=pipeline.whole),
         )
         try:
-            return next(self._blocks)
+            self._made = next(self._blocks)
+            return self._made
         except BaseException:  # An interrupt, say. The next call starts from the same row.
             self.seek(cursor, planner.cut, planner.next_params)
             raise
@@ -59,4 +65,4 @@ class InProcessFeed:
         return {}
 
     def close(self) -> None:
-        self._blocks = None
+        self._blocks = self._made = None
