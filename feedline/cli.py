@@ -56,6 +56,12 @@ def _all_of(*decorators: _Decorator) -> _Decorator:
     return decorate
 
 
+def _seconds(value: str) -> float:
+    if not float(value) > 0:  # Nor is NaN.
+        raise ValueError(f"{value} isn't a number of seconds above 0")
+    return float(value)
+
+
 _port = click.IntRange(0, 65535)
 _bind = click.option(
     "--bind", default=f"{LOCAL}:{DEFAULT_PORT}", metavar="HOST:PORT", help="0.0.0.0 admits other hosts."
@@ -67,9 +73,10 @@ _producing = _all_of(
     click.option("--memory", metavar="SIZE", help="For rows that are made and not yet read. [default: up to 4GiB]"),
     click.option(
         "--sample-timeout",
-        type=click.FloatRange(0, min_open=True),
+        type=_seconds,
+        metavar="SECONDS",
         default=SAMPLE_TIMEOUT_S,
-        help="Seconds that one sample may take before its worker counts as hung.",
+        help="How long one sample may take before its worker counts as hung.",
     ),
     click.option(
         "--advertise", metavar="HOST[:PORT]", help="Where trainers reach this producer, if not where the broker does."
@@ -129,7 +136,7 @@ def serve(bind: str, **settings: Any) -> None:
 @_broker
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--watch", is_flag=True, help="Refresh every second.")
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=5.0, help="Seconds to wait for the broker.")
+@click.option("--timeout", type=_seconds, default=5.0, metavar="SECONDS", help="How long to wait for the broker.")
 def status(broker: str | None, as_json: bool, watch: bool, timeout: float) -> None:
     """Show a broker's streams, producers and readers."""
     from rich.console import Console

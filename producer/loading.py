@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -15,7 +16,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -143,6 +144,10 @@ def unpickled(fd: int) -> Pipeline:
 
 def _reduced(obj: Any) -> Any:
     """Files are opened again by each worker, where a forking loader would share one offset among them."""
+    if type(obj) is CodeType:  # cloudpickle would drop the file's name, which tracebacks need.
+        return marshal.loads, (marshal.dumps(obj),)
+    if type(obj) is np.lib.npyio.NpzFile and obj.zip and os.path.isfile(obj.zip.filename or ""):
+        return np.load, (os.path.abspath(obj.zip.filename or ""), None, obj.allow_pickle)
     if type(obj) in _LOCKS:
         return _LOCKS[type(obj)], ()
     if isinstance(obj, io.BufferedReader | io.FileIO | io.TextIOWrapper) and not obj.closed and not obj.writable():
