@@ -15,6 +15,8 @@ test: $(VENV)/.dev
 # The long tests, one at a time, since some measure memory or CPU time.
 soak: $(VENV)/.dev
 	$(BIN)/python -m pytest -m soak --timeout 1800 $(TESTS)
+	$(BIN)/python -m tests.sim 0 100000 --processes $(JOBS)
+	$(BIN)/python -m tests.sim 0 3000 --scale 4 --processes $(JOBS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
