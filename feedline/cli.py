@@ -15,6 +15,7 @@ import click
 import feedline
 from feedline import daemon
 from feedline.broker.server import Broker
+from feedline.export_command import export
 from feedline.producer.supervisor import ProducerSettings, Supervisor
 from feedline.protocol import keys
 from feedline.protocol.address import LOCAL, Address, broker_address, listen
@@ -45,6 +46,9 @@ def main() -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+
+
+main.add_command(export)
 
 
 def _all_of(*decorators: _Decorator) -> _Decorator:
