@@ -241,7 +241,7 @@ def measure(system: str, kind: str, path: Path, seconds: float) -> dict[str, Any
 @click.command(help=__doc__)
 @click.argument("kinds", nargs=-1, type=click.Choice(list(WRITERS)))
 @click.option("--megabytes", "-m", multiple=True, type=int, default=(50, 1000), show_default=True, help="Input sizes.")
-@click.option("--seconds", default=2.0, show_default=True, help="Of timed reading.")
+@click.option("--seconds", default=1.5, show_default=True, help="Of timed reading.")
 @click.option("--streamed", is_flag=True, help="Also time stream=True, where a reader has it.")
 @click.option("--child", nargs=2, hidden=True)
 def main(kinds: tuple[str, ...], megabytes: tuple[int, ...], seconds: float, streamed: bool, child: Any) -> None:

@@ -126,10 +126,15 @@ def copy_tiles(source: Any, target: NDArray[Any], grain: Sequence[int] | None = 
 
 def groups(starts: Indices, indices: Indices) -> Iterator[tuple[int, Indices]]:
     """For each part that holds some of the rows: its number, and those rows' places in `indices`."""
-    parts = np.searchsorted(starts, indices, side="right") - 1
-    order = np.argsort(parts.astype(np.min_scalar_type(len(starts))), kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(parts[order])) + 1):
-        yield int(parts[places[0]]), places
+    return alike(np.searchsorted(starts, indices, side="right") - 1)
+
+
+def alike(numbers: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each number that occurs, in rising order, with its places."""
+    if len(numbers):
+        order = np.argsort(numbers.astype(np.min_scalar_type(numbers.max())), kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            yield int(numbers[places[0]]), places
 
 
 class TableReader(Reader):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from feedline.producer.formats.columns import Columns, Selection
 from feedline.producer.formats.columns_arrays import Array, ArrayFiles, Indices, Mapped, Take, Unpacker, copy_tiles
+from feedline.producer.formats.hdf5_chunks import Chunks
 from feedline.producer.formats.paths import FileError, Paths, expand, is_gzip, is_url, open_binary
 from feedline.producer.sources import indexed
 from feedline.protocol.errors import FeedlineError
@@ -20,8 +21,6 @@ from feedline.protocol.extras import need
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
-
-ROWS_A_READ = 128  # HDF5's time to select scattered rows grows faster than their number.
 
 
 def read_hdf5(paths: Paths, *, columns: Columns = None, fill: Any = None) -> Pipeline:
@@ -63,10 +62,12 @@ def prepare(path: str, name: str, unpacker: Unpacker, axes: tuple[int, ...] | No
             return array
         offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
         as_in_memory = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
-        if offset is not None and as_in_memory and dataset.file.filename == path and file.driver != "fileobj":
+        is_mappable = as_in_memory and dataset.file.filename == path and file.driver != "fileobj"
+        if offset is not None and is_mappable:
             return unpacker.by_rows(f"{path}:{name}", Mapped(path, offset, dtype, dataset.shape, axes))
         if not unpacker.affords(array):
-            return array
+            is_as_stored = is_mappable and dtype == dataset.dtype and list(axes) == sorted(axes)
+            return (Chunks.of(path, dataset) if is_as_stored else None) or array
 
         def fill(target: NDArray[Any]) -> None:
             with damage(path):
@@ -101,11 +102,17 @@ class _Dataset:
         rows, places = np.unique(indices, return_inverse=True)
         if not len(rows):
             return np.empty((0, *self.shape[1:]), self.dtype)
-        is_run = rows[-1] - rows[0] < len(rows)
-        reads = [slice(rows[0], rows[-1] + 1)] if is_run else np.split(rows, range(ROWS_A_READ, len(rows), ROWS_A_READ))
+        # Slices, because for a list of rows HDF5 visits every chunk between the first and the last.
+        gaps = np.flatnonzero(np.diff(rows) > 1) + 1
+        if dataset.chunks and (dataset.compression or dataset.fletcher32):  # A chunk is then read whole anyway.
+            gaps = np.flatnonzero(np.diff(rows // dataset.chunks[self.axes[0]])) + 1
         before = (slice(None),) * self.axes[0]
         with damage(self.path):
-            values = np.concatenate([dataset[(*before, read)] for read in reads], axis=self.axes[0])
+            pieces = [
+                dataset[(*before, slice(run[0], run[-1] + 1))].take(run - run[0], axis=self.axes[0])
+                for run in np.split(rows, gaps)
+            ]
+        values = np.concatenate(pieces, axis=self.axes[0])
         values = values.transpose(*self.axes, *range(len(self.axes), values.ndim))[places]
         if need("h5py", "formats").check_string_dtype(dataset.dtype):
             return _as_text(values.astype(object))

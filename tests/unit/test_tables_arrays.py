@@ -153,10 +153,15 @@ def test_bad_numpy_files_are_refused():
             read_numpy(name)
 
 
-@pytest.mark.parametrize("options", [{}, {"chunks": True}, {"compression": "gzip", "shuffle": True}])
-def test_hdf5_layouts(options, either_way):
+@pytest.mark.parametrize("chunks", [None, (7, 2, 3), (7, 1, 2)])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": 1}, {"compression": 1, "shuffle": True}, {"compression": "lzf"}]
+)
+def test_hdf5_layouts(options, chunks, either_way):
     x = np.arange(300 * 6, dtype=np.int16).reshape(300, 2, 3)
-    write_hdf5("a.h5", options, x=x.astype(">i2"), y=np.arange(300))
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=x.astype(">i2"), chunks=chunks, **options)
+        file.create_dataset("y", data=np.arange(300), chunks=chunks and (32,), **options)
     assert_shuffles_to(read_hdf5("a.h5"), x)
     some = list(read_hdf5("a.h5").shuffle(seed=2).take(200))
     assert all((row["x"] == x[row["y"]]).all() for row in some) and len(some) == 200
@@ -172,12 +177,13 @@ def test_hdf5_types_and_links(either_way):
         file["scalar"] = 1
         file["far"] = h5py.ExternalLink("other.h5", "far")
         file.create_dataset("unwritten", (2,), "i4", fillvalue=9)
+        file.create_dataset("half", (2,), "i4", fillvalue=9, chunks=(1,))[0] = 1
         file.create_dataset("vectors", (2,), np.dtype(("f4", (2,))))[1] = [1, 2]
         ragged = file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
         ragged[0], ragged[1] = [1], [2, 3]
     assert rows(read_hdf5("a.h5", fill=-1))[1] == {
         **{"group/text": "", "fixed": "c", "flag": False, "pair": {"n": 2, "v": -1}},
-        **{"far": 8, "unwritten": 9, "vectors": [1, 2], "ragged": [2, 3]},
+        **{"far": 8, "unwritten": 9, "half": 9, "vectors": [1, 2], "ragged": [2, 3]},
     }
     assert rows(read_hdf5("a.h5", columns="/group/text")) == ["é", ""]
 
