@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feedline.producer.formats.paths import FileError, Paths, expand
 from feedline.producer.formats.tfrecord_frames import read_blocks
-from feedline.producer.formats.tfrecord_wire import Column, parse
+from feedline.producer.formats.tfrecord_wire import Column, Strings, parse
 from feedline.producer.pipeline import Pipeline
 from feedline.producer.sources import sharded_columns
 from feedline.protocol.errors import FeedlineError, UsageError
@@ -64,7 +64,7 @@ def _feature(name: str, description: Any) -> Feature:
         ) from None
 
 
-def _blocks(wanted: dict[str, Feature | None] | None, path: str) -> Iterator[dict[str, Column]]:
+def _blocks(wanted: dict[str, Feature | None] | None, path: str) -> Iterator[dict[str, Any]]:
     names = wanted and {name + ending for name in wanted for ending in ("", LAYOUT)}
     for block in read_blocks(path):
         try:
@@ -82,10 +82,11 @@ def _blocks(wanted: dict[str, Feature | None] | None, path: str) -> Iterator[dic
                 raise FeedlineError(f"record {block.first:,} and those after it have no features")
         except FeedlineError as error:
             raise FileError(f"can't read {path!r}: {error}") from None
-        yield {name: columns[name] for name in wanted or columns}
+        chosen = ((name, columns[name]) for name in wanted or columns)
+        yield {name: column.table() if isinstance(column, Strings) else column for name, column in chosen}
 
 
-def _restore(column: Column, layouts: Column) -> Column:
+def _restore(column: Any, layouts: Column) -> Column:
     rows = []
     for values, layout in zip(column, layouts):
         if layout is not None:
@@ -107,7 +108,7 @@ def _conform_column(column: Column, name: str, feature: Feature, first: int) -> 
         if isinstance(column, np.ndarray) and column.size:
             shape = _as_numbers(column[0], feature).shape
             return _cast(column, feature.kind).reshape(len(column), *shape)
-        if feature.kind == "bytes" and not feature.shape and set(map(type, column)) == {bytes}:
+        if feature.kind == "bytes" and not feature.shape and isinstance(column, Strings):
             return column
         conform = _as_strings if feature.kind in ("bytes", "str") else _as_numbers
         for value in column:

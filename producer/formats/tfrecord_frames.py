@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from feedline.producer.formats.paths import FileError, is_url, naming, open_binary
 from feedline.protocol.extras import need
 
-BLOCK_BYTES = 1 << 20  # Large enough for numpy to pay, and small enough to hold one for each open shard.
+BLOCK_BYTES = 1 << 20  # Large enough for numpy to pay, and small enough to hold for each open shard.
 MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
-FEW_RECORDS = 32  # In a block. Checking so few one by one costs less than the copy that checking all at once needs.
+FEW_RECORDS = 64  # In a block. Checking so few one by one costs less than the copy that checking all at once needs.
 HEAD, TAIL = 12, 4
 
 _MASK = 0xA282EAD8
@@ -46,7 +46,7 @@ def read_blocks(path: str) -> Iterator[Block]:
         plain = _head_is_sound(file.read(HEAD))  # A record of 559,903 bytes starts just as gzip does.
     with open_binary(path, decompress=not plain) as file, naming(path):
         rewinds = plain and not is_url(path)  # Reading part of a record again costs less than copying a block to it.
-        data, first, wanted = b"", 0, BLOCK_BYTES
+        data, first, wanted, block_bytes = b"", 0, BLOCK_BYTES, BLOCK_BYTES
         while more := file.read(wanted):
             data += more
             bounds = _find_records(data)
@@ -56,7 +56,9 @@ def read_blocks(path: str) -> Iterator[Block]:
                 _verify(block, path)
                 yield block
                 data, first = data[bounds[-1] :], first + len(bounds) - 1
-            wanted = BLOCK_BYTES
+                # Parsing a block costs much the same for one record as for a hundred.
+                block_bytes = min(max(BLOCK_BYTES, FEW_RECORDS * bounds[-1] // len(bounds)), 4 * BLOCK_BYTES)
+            wanted = block_bytes
             if len(data) >= HEAD:
                 (length,) = _LENGTH.unpack_from(data)
                 if not _head_is_sound(data) or length > MAX_RECORD_BYTES:

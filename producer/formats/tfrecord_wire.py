@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,32 @@ from numpy.typing import NDArray
 from feedline.producer.formats.tfrecord_frames import Block, Offsets, at_each_byte
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.extras import need
+from feedline.protocol.table import Form, Ragged, Table
 
 # An item for each record: one array, if they all hold equally many numbers. None stands for a missing feature.
-Column = NDArray[Any] | list[Any]
+Column: TypeAlias = "NDArray[Any] | list[Any] | Strings"
 
 FIRST, SECOND, THIRD = 0x0A, 0x12, 0x1A  # The tags of length-delimited fields 1, 2 and 3.
 
 _any = np.count_nonzero  # On the short arrays of a few large records, several times quicker than .any().
+
+
+class Strings:
+    """A byte string for each record, still in the block."""
+
+    def __init__(self, data: bytes, starts: Offsets, ends: Offsets) -> None:
+        self.data, self.starts, self.ends = data, starts, ends
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(_slices(self.data, self.starts, self.ends))
+
+    def table(self) -> Table:
+        large = len(self.data) > 4096 * len(self)  # Then views cost less than copies.
+        blobs = _slices(memoryview(self.data) if large else self.data, self.starts, self.ends)
+        return Table(Form("bytes"), [Ragged.of_blobs(blobs)], len(self))
 
 
 class _Unusual(Exception):
@@ -179,7 +198,7 @@ class _Parser:
             groups[key] = picked
         if len(groups) * records != len(starts):
             groups = {}
-            for entry, key in enumerate(self._slices(starts, ends)):
+            for entry, key in enumerate(_slices(self.data, starts, ends)):
                 groups.setdefault(key, []).append(entry)
             groups = {key: np.array(entries) for key, entries in groups.items()}
         return ((key.decode(), picked) for key, picked in groups.items())
@@ -203,7 +222,7 @@ class _Parser:
         return column
 
     def _strings(self, values: _Fields, count: int) -> Column:
-        strings, counts = self._slices(values.starts, values.ends), np.bincount(values.parents, minlength=count)
+        strings, counts = Strings(self.data, values.starts, values.ends), np.bincount(values.parents, minlength=count)
         if (counts == 1).all():
             return strings
         return [some[0] if len(some) == 1 else some or None for some in _split(strings, counts)]
@@ -227,17 +246,17 @@ class _Parser:
         lasts = np.flatnonzero(packed < 0x80)
         return _split(_varints(packed, lasts), np.diff(np.searchsorted(lasts, edges), prepend=0))
 
-    def _slices(self, starts: Offsets, ends: Offsets) -> list[bytes]:
-        data = self.data
-        return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist())]
-
     def _joined(self, starts: Offsets, ends: Offsets) -> NDArray[np.uint8]:
         sizes = ends - starts
         if len(sizes) and sizes[0] and (sizes == sizes[0]).all():
             return at_each_byte(self.data, f"V{sizes[0]}")[starts].view(np.uint8)
         if sizes.sum() > 32 * len(sizes):
-            return np.frombuffer(bytearray().join(self._slices(starts, ends)), np.uint8)
+            return np.frombuffer(bytearray().join(_slices(self.data, starts, ends)), np.uint8)
         return self.bytes[np.repeat(ends - np.cumsum(sizes), sizes) + np.arange(sizes.sum())]
+
+
+def _slices(data: Any, starts: Offsets, ends: Offsets) -> list[Any]:
+    return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist())]
 
 
 def _varints(packed: NDArray[np.uint8], lasts: Offsets) -> NDArray[np.int64]:
@@ -263,7 +282,8 @@ def _once_each(parents: Offsets) -> Offsets:
     return parents
 
 
-def _split(values: Column, counts: Offsets) -> Column:
+def _split(values: Column, counts: Offsets) -> NDArray[Any] | list[Any]:
+    values = list(values) if isinstance(values, Strings) else values
     if isinstance(values, np.ndarray) and (counts == counts[0]).all():
         return values.reshape(len(counts), counts[0], *values.shape[1:])
     ends = np.cumsum(counts).tolist()

@@ -39,7 +39,7 @@ def plain(value):
 def parsed(records):
     edges = np.cumsum([0, *map(len, records)])
     columns = parse(Block(b"".join(records), edges[:-1], edges[1:], 0))
-    rows = [{name: plain(column[row]) for name, column in columns.items()} for row in range(len(records))]
+    rows = [{name: plain(list(column)[row]) for name, column in columns.items()} for row in range(len(records))]
     return [{name: value for name, value in row.items() if value is not None} for row in rows]
 
 
@@ -180,3 +180,17 @@ def test_features_that_do_not_fit(write, features, message):
 def test_records_that_are_not_examples(write):
     with pytest.raises(fl.FeedlineError, match=r"a\.tfrecord.*record 1 is neither"):
         list(fl.read_tfrecord(write(example({"x": [1]}), b"plain text")))
+
+
+@pytest.mark.parametrize("shared_memory", ["1", "0"])
+def test_large_and_small_strings_through_the_service(tmp_path, monkeypatch, shared_memory):
+    monkeypatch.setenv("FEEDLINE_SHARED_MEMORY", shared_memory)
+    rng = np.random.default_rng(0)
+    shards = [[rng.bytes(size) for size in rng.integers(most, size=150)] for most in (10, 20_000, 100_000)]
+    for number, blobs in enumerate(shards):
+        (tmp_path / f"{number}.tfrecord").write_bytes(b"".join(frame(example({"x": [blob]})) for blob in blobs))
+    pipeline = fl.read_tfrecord(tmp_path).batch(37)
+    with fl.load(pipeline, workers=2) as loader:
+        batches = list(loader)
+    assert batches == list(pipeline)
+    assert sorted(blob for batch in batches for blob in batch["x"]) == sorted(blob for some in shards for blob in some)
