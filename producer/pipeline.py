@@ -133,7 +133,7 @@ class Pipeline:
         if size is None and tokens is None:
             raise UsageError("bucket needs size= (rows in a batch), tokens= (rows × padded length), or both")
         edges = (
-            tuple(whole_number("each boundary", edge) for edge in boundaries)
+            tuple(whole_number("each boundary", edge, 0) for edge in boundaries)
             if isinstance(boundaries, Iterable)
             else None
         )
