@@ -44,8 +44,8 @@ class Demand:
     def _lease_for(self, reader: Reader, now: float) -> bool:
         assert reader.stream
         need, sated = reader.need, True
-        if need and need[0] in reader.ranges and reader.ranges[need[0]].lane.at(need[1]) is None:
-            wish = reader.ranges[need[0]]
+        wish = reader.ranges.get(need[0]) if need else None
+        if need and wish and wish.start <= need[1] < wish.stop and wish.lane.at(need[1]) is None:
             # Only the needed row may evict: an earlier one wouldn't be pinned, and two such could take turns for ever.
             earlier = _earliest_nearby(wish.lane, need[1])
             if earlier < need[1] and self._lease(wish, earlier, now, urgent=False):

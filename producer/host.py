@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from feedline.producer.pipe import Done, Grant, Make, NeedRoom, Release
 from feedline.protocol import messages as m
+from feedline.protocol.errors import ProtocolError
 from feedline.protocol.limits import DEATHS_FOR_AN_ERROR, LEASES_PER_WORKER, MAX_GENERATORS
 from feedline.protocol.order import Extent, Failure, LaneId
 from feedline.protocol.space import Space
@@ -69,6 +70,7 @@ class Host:
         self.queue: list[Job] = []
         self.held: dict[int, m.Made] = {}  # By stamp.
         self.generators: dict[tuple[str, LaneId], dict[int, Worker]] = {}  # Then by row. Least recently used first.
+        self._row_orders = {info.name: info.order for info in hello.streams}
         self._plain = {info.name for info in hello.streams if info.order.plain}
         self._last_stamp = hello.holder  # Random, so that a stamp isn't a number that rows are likely to hold.
         self._address = "", 0
@@ -85,6 +87,7 @@ class Host:
 
     def handle(self, message: m.Message) -> None:
         if isinstance(message, m.Lease):
+            self._check(message)
             self.queue.append(Job(message, min(message.size, self.space.size)))
         elif isinstance(message, m.Drop):
             if (made := self.held.pop(message.stamp, None)) and (place := made.chunk.place):
@@ -101,6 +104,11 @@ class Host:
             self._address, self._welcomed, self._patience = self._listen(message), True, _TICKS_TO_FINISH
         elif isinstance(message, m.Refused):
             raise message.error()
+
+    def _check(self, lease: m.Lease) -> None:
+        order = self._row_orders.get(lease.stream)
+        if order is None or lease.lane.task >= order.tasks or (order.plain and lease.start >= (order.length or 0)):
+            raise ProtocolError("the broker asks for rows that this producer doesn't have")
 
     def tick(self) -> None:
         self._patience -= 1

@@ -36,7 +36,7 @@ class Job:
         self.tail = pick("even", "even", "drop", "uneven")
         self.prefetch = pick(None, None, 1, 2, 5)
         self.step_s = pick(0, 0, 0.002, 0.02)
-        self.last_epoch = pick(0, 0, 1, 1, 2)
+        self.first_epoch, self.last_epoch = pick(0, 0, 0, 0, 1), pick(0, 0, 1, 1, 2)
         self.joins = world.chance(0.12)
         self.together = not self.joins and world.chance(0.4)
         self.new_params = pick(None, None, None, (0, pick(1, 2)))  # In which epoch and after which step,
@@ -48,11 +48,12 @@ class Job:
     def done(self):
         return self.started and all(rank.done for rank in self.ranks)
 
-    def start(self, saved=_FRESH):
+    def start(self, saved=_FRESH, ranks=None, batch=None):
         """With a number of ranks and a batch size that may differ from the last run's."""
-        ranks, batch = min(self._most_ranks, self.world.pick(1, 1, 1, 2, 2, 3, 4)), self.world.pick(1, 1, 2, 3, 5)
+        ranks = ranks or min(self._most_ranks, self.world.pick(1, 1, 1, 2, 2, 3, 4))
+        batch = batch or self.world.pick(1, 1, 2, 3, 5)
         if self.tail == "even" and ranks > 1 and not self.stream.known_length:
-            batch += 1  # A loader refuses single samples here before it reads.
+            batch = max(batch, 2)  # A loader refuses single samples here before it reads.
         self.started, self.cursors, self.joined_at, self.variants = True, {}, None, {}
         cuts = [Cut(batch, ranks, rank, self.tail) for rank in range(ranks)]
         self.ranks = [Rank(self, cut, saved) for cut in cuts]
@@ -148,7 +149,7 @@ class Rank(Peer):
             job.joined_at = job.joined_at or cursor
             # A broker keeps the joining point only in memory, and for a while.
             assert cursor == job.joined_at or self.world.seen["amnesia"], "ranks joined at different rows"
-        self._position = Position(self, self.cut, _UNPACKER, cursor or Cursor())
+        self._position = Position(self, self.cut, _UNPACKER, cursor or Cursor(job.first_epoch))
         self._position.next_params = next_params
         self._expect(variants)
 

@@ -1,7 +1,7 @@
 """One seed's story: a small cluster, faults, calm, and then everyone leaves."""
 
 import logging
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -38,7 +38,9 @@ def simulate(seed, scale=1, story=None):
 
 
 def _shown(part):
-    return str(msgspec.msgpack.decode(part)[2:] if isinstance(part, bytes) else part)[:600]
+    with suppress(TypeError, ValueError, RecursionError):
+        part = msgspec.msgpack.decode(part)
+    return str(part)[:600]
 
 
 @contextmanager
