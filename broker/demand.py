@@ -96,8 +96,12 @@ class Demand:
         producer.peer.send(
             Lease(entry.lease, stream.info.name, lane.id, params, row, stop - row, size, most_bytes, movable)
         )
-        for sharer in entry.wanted_by:  # Jobs that read together are charged together, and so count as one.
-            sharer.reader.served_s += (row_s * (stop - row) or CHUNK_S) / sharer.reader.weight
+        # Jobs that read together are charged together, and so count as one. But in a full arena, a chunk will be gone
+        # before those who only prefetch it get there.
+        full = urgent and producer.used_bytes - producer.spare_bytes + size > producer.hello.arena_bytes
+        for sharer in entry.wanted_by:
+            if not full or entry.is_needed_by(sharer.reader):
+                sharer.reader.served_s += (row_s * (stop - row) or CHUNK_S) / sharer.reader.weight
         return True
 
 

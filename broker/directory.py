@@ -90,8 +90,11 @@ class Entry:
     @property
     def pinned(self) -> bool:
         """Whether a reader's trainer waits for it."""
-        needs = (wish.reader.need for wish in self.wanted_by)
-        return any(need and need[0] == self.lane.id and self.start <= need[1] < self.reach for need in needs)
+        return any(self.is_needed_by(wish.reader) for wish in self.wanted_by)
+
+    def is_needed_by(self, reader: Reader) -> bool:
+        need = reader.need
+        return need is not None and need[0] == self.lane.id and self.start <= need[1] < self.reach
 
     def fill(self, chunk: Chunk, seconds: float, now: float) -> None:
         """The chunk has been made, perhaps with fewer rows than were leased."""

@@ -85,7 +85,7 @@ def generators_are_never_closed(patch):
         (sessions_overlook_gaps, "hangs|keeps|got"),
         (memory_is_reused_with_its_stamp_intact, "stamped"),
         (nothing_is_pinned, "hangs"),
-        (marks_are_not_compared, "got|different runs"),
+        (marks_are_not_compared, "got|different runs|hangs"),
         (a_cursor_forgets_whose_turn_it_is, "got"),
         (generators_are_never_closed, "keeps a generator"),
     ],
@@ -97,5 +97,4 @@ def test_a_planted_bug_is_caught_and_its_seed_is_printed(plant, symptom, monkeyp
         for seed in SEEDS:
             simulate(seed)
 
-    print(str(caught.value).partition("\n")[0])
     assert f"python -m tests.sim {seed} " in str(caught.value)

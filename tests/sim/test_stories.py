@@ -2,6 +2,7 @@
 
 import gc
 import types
+from dataclasses import replace
 
 import pytest
 
@@ -46,7 +47,9 @@ def test_three_jobs_apart_make_a_row_once_within_the_cache_and_else_once_each(st
             world.run_for(0.5)
         finish(world, jobs)
 
-    assert max(in_a_cluster(story).made.values()) == most_makings
+    made = in_a_cluster(story).made
+    rows = [row for task in range(len(stream.task_rows)) for row in stream.lane("{}", 0, task)]
+    assert most_makings - 1 < sum(made[row] for row in rows) / len(rows) <= most_makings
 
 
 @both_kinds
@@ -125,7 +128,7 @@ def test_tables_stay_level_as_thousands_of_jobs_and_producers_come_and_go():
 
 @both_kinds
 def test_tables_stay_level_over_many_epochs(stream):
-    stream, sizes = Stream(**{**vars(stream), "task_rows": (6,) * len(stream.task_rows)}), []
+    stream, sizes = replace(stream, task_rows=(6,) * len(stream.task_rows)), []
 
     def story(world):
         producer = Producer(world, "producer", [stream], 2, GIB)
