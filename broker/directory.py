@@ -10,8 +10,9 @@ from msgspec import Raw
 
 from feedline.broker.peers import Producer, Reader
 from feedline.protocol.limits import MIB, SPARE_S
-from feedline.protocol.messages import Advice, Chunk, Drop, Forget, Gone, Offer, Working, encode
+from feedline.protocol.messages import Advice, Chunk, Drop, Forget, Gone, Offer, Refused, Working, encode
 from feedline.protocol.order import Extent, Failure, LaneId, params_id
+from feedline.protocol.plan import unrepeatable
 from feedline.protocol.stream import StreamInfo
 
 # A chunk that took this long for each byte is kept for jobs that may yet come. For a cheaper one, the page faults and
@@ -119,10 +120,14 @@ class Entry:
             self.release(now)
 
     def offer_to(self, reader: Reader) -> None:
-        if self.offer is not None:
-            reader.peer.send(self.offer)
-            if self.chunk and self.chunk.extent.marks and reader.hello.ranks > 1:
-                self.lane.users[reader.hello.reader] = None
+        if self.offer is None or self.chunk is None:
+            return
+        lane, hello = self.lane, reader.hello
+        if self.chunk.extent.marks and hello.ranks > 1:
+            lane.users[hello.reader] = None
+            if lane.making_by_job.setdefault((hello.job, hello.ranks), lane.making) != lane.making:
+                reader.peer.send(Refused("mismatch", str(unrepeatable(lane.id, self.chunk.name))))
+        reader.peer.send(self.offer)
 
     def release(self, now: float) -> None:
         """No reader wants it now."""
@@ -235,6 +240,8 @@ class Lane:
     hosts: dict[Producer, None] = field(default_factory=dict)  # All that may have a generator, known of or not.
     marks: dict[int, tuple[int, bool]] = field(default_factory=dict)  # At recent chunks' ends, and whether it ended.
     users: dict[int, None] = field(default_factory=dict)  # Readers with other ranks that were offered its chunks.
+    making: int = 0  # How often its generator has given other rows.
+    making_by_job: dict[tuple[str | None, int], int] = field(default_factory=dict)  # For ranks that come late.
     touched_at: float = 0.0
 
     def at(self, row: int) -> Entry | None:
@@ -295,6 +302,7 @@ class Lane:
                 or (last and extent.stop > row)
                 or (ended and (extent.stop < row or (extent.stop == row and not last)))
             ):
+                self.making += 1
                 return False
         if not extent.failure:
             self.marks[extent.stop] = (extent.mark(extent.stop), ended)

@@ -56,9 +56,12 @@ class Jobs:
         job, hello = self._of(reader), reader.hello
         if job is None:
             return point
-        restarted = job.joined.get(hello.rank, hello.reader) != hello.reader and len(job.joined) == hello.ranks
-        if job.joins_at is None or (restarted and not any(member.cursor for member in job.members)):
-            job.joins_at, job.joined = point, {}
+        if job.joined.get(hello.rank, hello.reader) != hello.reader:  # The job has restarted, or shares this rank.
+            told = set(job.joined.values())
+            if len(job.joined) == hello.ranks and not any(m.cursor or m.hello.reader in told for m in job.members):
+                job.joins_at = point
+            job.joined = {}
+        job.joins_at = job.joins_at or point
         job.joined[hello.rank] = hello.reader
         return job.joins_at
 

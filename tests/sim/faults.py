@@ -23,13 +23,11 @@ def _kill(world, process):
 
 
 def kill_the_broker(world):
-    world.seen["amnesia"] += 1
     return _kill(world, world.broker)
 
 
 def kill_a_producer(world):
     producer = _any(world, Producer)
-    world.seen["amnesia"] += 1  # A stream's marks go with its last producer.
     return None if producer is None or producer.name == "impostor" else _kill(world, producer)
 
 
@@ -83,7 +81,6 @@ def storm(world):
 
 def jump_a_clock(world):
     if process := _any(world, object):
-        world.seen["amnesia"] += 1
         process.clock_error_s += world.pick(2, 4, SPARE_S + 1)
 
 

@@ -6,7 +6,7 @@ from feedline.consumer.position import END_OF_EPOCH, NOT_YET, Position
 from feedline.consumer.window import Window
 from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, Mismatch
-from feedline.protocol.limits import FETCH_SILENCE_S
+from feedline.protocol.limits import FETCH_SILENCE_S, SPARE_S
 from feedline.protocol.messages import ReaderHello
 from feedline.protocol.order import Cursor
 from feedline.protocol.unpack import Unpacker
@@ -16,6 +16,13 @@ from .producers import table_of
 from .streams import END, PARAMS
 
 _UNPACKER = Unpacker("stream", batched=True)
+_KEEP_MARKS = {"kill_a_worker", "kill_a_rank", "restart_a_job"}  # They go with a stream's last producer.
+_KEEP_JOINS = _KEEP_MARKS | {"kill_a_producer", "drop_a_session", "freeze"}
+
+
+def _remembered(world, harmless_faults):
+    """What makes ranks agree is only in the broker's memory, and only for a while."""
+    return world.now < SPARE_S and harmless_faults.issuperset(world.faults)
 
 
 class Saved(NamedTuple):
@@ -147,8 +154,7 @@ class Rank(Peer):
         if self._joins:
             cursor = welcome.cursor
             job.joined_at = job.joined_at or cursor
-            # A broker keeps the joining point only in memory, and for a while.
-            assert cursor == job.joined_at or self.world.seen["amnesia"], "ranks joined at different rows"
+            assert cursor == job.joined_at or not _remembered(self.world, _KEEP_JOINS), "ranks joined at different rows"
         self._position = Position(self, self.cut, _UNPACKER, cursor or Cursor(job.first_epoch))
         self._position.next_params = next_params
         self._expect(variants)
@@ -226,7 +232,7 @@ class Rank(Peer):
 
     def _agree_on_the_variant(self):
         cursor = self.saved.cursor
-        if self._stream.fickle and self._stream.fickle[0] == cursor.epoch and not self.world.seen["amnesia"]:
+        if self._stream.fickle and self._stream.fickle[0] == cursor.epoch and _remembered(self.world, _KEEP_MARKS):
             variants = self.job.variants.setdefault(cursor.params, {0, 1})
             variants &= set(self._expected)
             assert variants, "ranks ended an epoch on different runs of a generator"

@@ -91,6 +91,7 @@ def inject(world, faults, jobs, scale=1):
     for fault in faults:
         _run_a_little(world, world.rng.randrange(1, 12 * scale * len(jobs)), jobs)
         world.seen[fault.__name__] += 1
+        world.faults.append(fault.__name__)
         world.note("fault", fault.__name__)
         if undo := fault(world):
             unhealed.append(undo)

@@ -14,6 +14,8 @@ from zmq.utils import z85
 
 import feedline as fl
 from feedline.protocol import messages
+from feedline.protocol.limits import KIB, MIB, PIECE_BYTES
+from feedline.protocol.seal import INLINE_BYTES
 
 PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
 
@@ -24,6 +26,10 @@ def test_the_page_gives_each_message_its_fields_in_order():
     kinds = [kind for kind in messages.Message.__subclasses__() if kind.__module__ == messages.__name__]
 
     assert listed == {kind.__name__: list(kind.__struct_fields__) for kind in kinds}
+
+
+def test_the_page_gives_the_sizes_that_both_ends_must_share():
+    assert f"at most {INLINE_BYTES // KIB} KiB is" in PAGE and f"pieces of {PIECE_BYTES // MIB} MiB" in PAGE
 
 
 def test_a_client_written_from_the_page_reads_an_epoch(cluster):

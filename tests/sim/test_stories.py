@@ -83,6 +83,20 @@ def test_a_wait_gives_its_true_reason():
     assert in_a_cluster(story).seen["RemoteError"] == 1
 
 
+def test_a_late_rank_is_told_if_its_shard_has_changed_since_the_others_read_it():
+    stream = Stream("a", (40,), plain=False, known_length=False, row_bytes=(1000,), fickle=(0, 0, 0, 40))
+
+    def story(world):
+        Producer(world, "producer", [stream], 1, 8 * KIB)
+        job = steady_job(world, "job", stream, ranks=2, batch=2, together=False)
+        job.ranks[1].freeze()
+        world.run_until(lambda: job.ranks[0].done)
+        job.ranks[1].thaw()
+        finish(world, [job])
+
+    assert sum(in_a_cluster(story, seed).seen["Mismatch"] for seed in range(6))
+
+
 def references_within(*roots):
     """Counts all that tables hold, whatever the tables are."""
     seen, todo, references = set(), list(roots), 0

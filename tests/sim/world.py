@@ -16,6 +16,7 @@ class World:
         self.tick_s = 1.0
         self.processes = []  # The living.
         self.broker = self.network = None
+        self.faults = []  # Those so far, by name.
         self.seen = Counter()  # Faults, and other things of note, by name.
         self.made = Counter()  # How often each row has been made.
         self.arenas = {}  # By holder. One outlives its producer, as a mapping does.
