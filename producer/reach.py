@@ -43,6 +43,8 @@ def reachable(root: Any, *, private: bool = False, mutable: bool = True) -> Iter
         if not queue:
             return
         name, value, held = queue.popleft()
+        if not hasattr(value, "__class__"):  # Such as the `f` of an open .npz file, on which isinstance raises.
+            continue
         changeable = isinstance(value, list | dict | set | deque) or kind_of(value) in ("array", "tensor")
         if held and changeable and not mutable:
             continue
