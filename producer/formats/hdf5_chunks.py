@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from feedline.producer.formats.columns import size_of
 from feedline.producer.formats.columns_arrays import Indices, Mapped, Take, alike
-from feedline.producer.formats.paths import FileError
+from feedline.producer.formats.paths import FileError, naming
 from feedline.protocol.extras import need
 
 GZIP, SHUFFLE = 1, 2  # HDF5's numbers for its filters.
@@ -48,30 +49,36 @@ class Chunks:
         return cls(path, dataset.shape, dataset.dtype, rows, filters, places) if places.all() else None
 
     def open(self) -> Take:
-        size = max(os.path.getsize(self.path), int(self.places.sum(axis=1).max()))
-        file = Mapped(self.path, 0, np.dtype(np.uint8), (size,)).view()
+        if self.filters:
+            return self._take_packed
+        size = int(self.places.sum(axis=1).max())
         row_bytes = size_of(self.shape[1:], self.dtype)
+        anywhere = sliding_window_view(Mapped(self.path, 0, np.dtype(np.uint8), (size,)).view(), row_bytes)
 
         def take(indices: Indices) -> NDArray[Any]:
             chunks, within = np.divmod(indices, self.chunk_rows)
-            if self.filters:
-                rows = np.empty((len(indices), row_bytes), np.uint8)
-                for chunk, at in alike(chunks):
-                    rows[at] = self._unpack(file, chunk, within[at])
-            else:
-                anywhere = np.lib.stride_tricks.sliding_window_view(file, row_bytes)
-                rows = anywhere[self.places[chunks, 0] + within * row_bytes]
-            return rows.view(self.dtype).reshape(len(indices), *self.shape[1:])
+            return self._typed(anywhere[self.places[chunks, 0] + within * row_bytes])
 
         return take
 
-    def _unpack(self, file: NDArray[np.uint8], chunk: int, rows: Indices) -> NDArray[np.uint8]:
+    def _typed(self, rows: NDArray[np.uint8]) -> NDArray[Any]:
+        return rows.view(self.dtype).reshape(len(rows), *self.shape[1:])
+
+    def _take_packed(self, indices: Indices) -> NDArray[Any]:
+        chunks, within = np.divmod(indices, self.chunk_rows)
+        rows = np.empty((len(indices), size_of(self.shape[1:], self.dtype)), np.uint8)
+        with naming(self.path), open(self.path, "rb", buffering=0) as file:
+            for chunk, at in alike(chunks):
+                rows[at] = self._unpack(file.fileno(), chunk, within[at])
+        return self._typed(rows)
+
+    def _unpack(self, file: int, chunk: int, rows: Indices) -> NDArray[np.uint8]:
         zlib = need("isal.isal_zlib", "formats")
         start, size = self.places[chunk].tolist()
         values = size_of(self.shape[1:], self.dtype) // self.dtype.itemsize
         try:
             whole = self.chunk_rows * values * self.dtype.itemsize
-            data = np.frombuffer(zlib.decompress(file[start : start + size], bufsize=whole), np.uint8)
+            data = np.frombuffer(zlib.decompress(os.pread(file, size, start), bufsize=whole), np.uint8)
             if SHUFFLE in self.filters:  # All values' first bytes, then their second, and so on.
                 planes = data.reshape(self.dtype.itemsize, self.chunk_rows, values)
                 return planes[:, rows].transpose(1, 2, 0).reshape(len(rows), -1)
