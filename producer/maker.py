@@ -24,7 +24,7 @@ from feedline.protocol.table import Allocator, Ragged, Table
 from feedline.protocol.tree import concat
 from feedline.protocol.values import Sample
 
-_FAST_ROW_S = 200e-6  # For slower rows, seeding every generator is too cheap to be worth avoiding.
+_FAST_ROW_S = 5e-3  # For slower rows, seeding every generator is too cheap to be worth avoiding.
 _LONGEST_S = 8 * CHUNK_S  # A chunk whose rows turn out slower than expected stops early.
 
 

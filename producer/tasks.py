@@ -202,7 +202,7 @@ class Shards(Tasks):
             for row, item in enumerate(self.fn(shard), 1):
                 if blocks:
                     item = reader_columns(item)
-                    running = digest(tuple(item.buffers()), running)
+                    running = digest(item.probes(), running)
                 elif small:
                     try:  # Walks a sample and its arrays in one call. Nothing ever loads these bytes.
                         dump = dumps(item, 2)

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from feedline.protocol.dtypes import Array, Dtype, name_of, named
 from feedline.protocol.errors import FeedlineError, ProtocolError
 from feedline.protocol.limits import MAX_MESSAGE_BYTES, MAX_NESTING
-from feedline.protocol.table import CONTAINERS, Column, Form, Ragged, Table
+from feedline.protocol.table import CONTAINERS, Column, Form, Ragged, Scattered, Table
 from feedline.protocol.values import named_tuple
 
 ALIGNMENT = 64
@@ -124,6 +124,8 @@ class Slot:
 
     def write(self, table: Table) -> int:
         """Make the slot hold `table`, and return the bytes used."""
+        columns = [column.joined(self.empty) if isinstance(column, Scattered) else column for column in table.columns]
+        table = Table(table.form, columns, table.rows)
         layout = Layout.of(table)
         for buffer, array in zip(layout.buffers(), table.buffers()):
             buffer.offset = array.ctypes.data - self._address

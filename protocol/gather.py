@@ -9,7 +9,7 @@ import numpy as np
 from feedline.protocol.chunk import Layout
 from feedline.protocol.dtypes import Array, Dtype, named
 from feedline.protocol.limits import MIB
-from feedline.protocol.table import Allocator, Column, Ragged, Selection, Table, select_column
+from feedline.protocol.table import LARGE_BLOB_BYTES, Allocator, Column, Ragged, Selection, Table, select_column
 from feedline.protocol.tree import concat, concat_columns
 
 
@@ -48,7 +48,11 @@ class Gather:
         """The parts as one column, if they already lie end to end."""
         run, used = self._runs.get(leaf, (None, 0))
         parts = [column for column in columns if isinstance(column, Ragged)]
-        if run is None or len(parts) < len(columns) or len({part.shapes.shape[1] for part in parts}) > 1:
+        if (
+            run is None
+            or any(type(column) is not Ragged for column in columns)
+            or len({part.shapes.shape[1] for part in parts}) > 1
+        ):
             return None
         *starts, end = accumulate((part.data.nbytes for part in parts), initial=run.ctypes.data)
         if [part.data.ctypes.data for part in parts] != starts or end != starts[0] + used * run.itemsize:
@@ -62,7 +66,10 @@ class Gather:
             if isinstance(column, Ragged):
                 self._apart.add(leaf)
                 part = column.select(rows)
-                if isinstance(rows, range):
+                if part.nbytes > LARGE_BLOB_BYTES * len(rows) and table.form.leaves()[leaf] == "bytes":
+                    blobs = list(map(np.ndarray.tobytes, part.flat_rows()))  # The batch will hold these very objects.
+                    part = Ragged.of_blobs(blobs)
+                elif isinstance(rows, range):
                     data = self._ragged_room(leaf, len(rows), len(part.data), part.data.dtype)
                     data[...] = part.data
                     part = Ragged(part.shapes.copy(), data)

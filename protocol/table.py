@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from feedline.protocol.dtypes import Array, Dtype
 
 Selection: TypeAlias = "range | Array"  # Row numbers.
 Allocator: TypeAlias = Callable[[tuple[int, ...], Dtype], Array]
+LARGE_BLOB_BYTES = 8192  # From here on, a copy costs more than a Python call.
 CONTAINERS = ("tuple", "named", "list", "dict")
 
 
@@ -45,8 +47,11 @@ class Ragged:
         return cls(np.tile(np.array(column.shape[1:], np.int64), (len(column), 1)), column.reshape(-1))
 
     @classmethod
-    def of_blobs(cls, blobs: Sequence[bytes]) -> Ragged:
+    def of_blobs(cls, blobs: Sequence[bytes | memoryview]) -> Ragged:
+        """The blobs may be kept, so they must never change."""
         sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))
+        if sizes.sum() > LARGE_BLOB_BYTES * len(blobs):
+            return Scattered(sizes[:, None], [np.frombuffer(blob, np.uint8) for blob in blobs])
         return cls(sizes[:, None], np.frombuffer(b"".join(blobs), np.uint8))
 
     @property
@@ -86,6 +91,31 @@ class Ragged:
         firsts, lasts = np.append(rows[0], rows[breaks + 1]), np.append(rows[breaks], rows[-1])
         runs = map(self.data.__getitem__, map(slice, offsets[firsts].tolist(), offsets[lasts + 1].tolist()))
         return Ragged(self.shapes[rows], np.concatenate(list(runs)))
+
+
+class Scattered(Ragged):
+    """Large blobs that are joined only when needed, so that they can be copied once, straight into a chunk."""
+
+    def __init__(self, shapes: Array, blobs: list[Array]) -> None:
+        self.shapes, self.blobs, self._offsets = shapes, blobs, None
+
+    @cached_property
+    def data(self) -> Array:  # type: ignore[override]
+        return self.joined(np.empty).data
+
+    @property
+    def nbytes(self) -> int:
+        return self.shapes.nbytes + int(self.offsets[-1])
+
+    def joined(self, empty: Allocator) -> Ragged:
+        data = empty((int(self.offsets[-1]),), np.dtype(np.uint8))
+        return Ragged(self.shapes, np.concatenate(self.blobs, out=data) if self.blobs else data)
+
+    def flat_rows(self) -> Iterator[Array]:
+        return iter(self.blobs)
+
+    def select(self, rows: Selection) -> Ragged:
+        return Scattered(self.shapes[np.asarray(rows, np.intp)], [self.blobs[row] for row in rows])
 
 
 Column: TypeAlias = "Array | Ragged"
@@ -129,6 +159,15 @@ class Table(Struct, eq=False):
         """Every array: a ragged column gives its shapes and then its data."""
         parts = ((column.shapes, column.data) if isinstance(column, Ragged) else (column,) for column in self.columns)
         return [array for part in parts for array in part]
+
+    def probes(self) -> tuple[Array, ...]:
+        """For digests: like `buffers`, but with only the middle of each scattered blob."""
+
+        def middles(column: Scattered) -> Ragged:
+            return Ragged(column.shapes, np.concatenate([blob[len(blob) // 2 :][:32] for blob in column.blobs]))
+
+        columns = [middles(c) if isinstance(c, Scattered) and c.blobs else c for c in self.columns]
+        return tuple(Table(self.form, columns, self.rows).buffers())
 
     def select(self, rows: Selection, empty: Allocator = np.empty) -> Table:
         return Table(self.form, [select_column(column, rows, empty) for column in self.columns], len(rows))

@@ -13,7 +13,17 @@ import numpy as np
 from feedline.protocol import oddities
 from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import ProtocolError, ShapeError
-from feedline.protocol.table import CONTAINERS, NO_ROWS, Allocator, Column, Form, Ragged, Table
+from feedline.protocol.table import (
+    CONTAINERS,
+    LARGE_BLOB_BYTES,
+    NO_ROWS,
+    Allocator,
+    Column,
+    Form,
+    Ragged,
+    Scattered,
+    Table,
+)
 from feedline.protocol.tensors import torch_converter
 from feedline.protocol.values import (
     NUMBERS,
@@ -158,6 +168,10 @@ def concat_columns(columns: Sequence[Column], empty: Allocator = np.empty) -> Co
     dense = [column for column in columns if not isinstance(column, Ragged)]
     if len(dense) == len(columns) and len({(column.dtype, column.shape[1:]) for column in dense}) == 1:
         return _joined(dense, empty)
+    scattered = [column for column in columns if isinstance(column, Scattered)]
+    if len(scattered) == len(columns):
+        blobs = [blob for column in scattered for blob in column.blobs]
+        return Scattered(np.concatenate([column.shapes for column in scattered]), blobs)
     parts = list(map(Ragged.of, columns))
     if len({(part.data.dtype, part.shapes.shape[1]) for part in parts}) > 1:
         return None
@@ -202,14 +216,23 @@ def samples(table: Table, convert: Convert | None = None) -> Iterator[Sample]:
 
 
 def strings(kind: str, column: Ragged, start: int, stop: int) -> list[Any]:
-    """Those rows of a "str" or "bytes" column, cut from one copy, which is small enough to stay in the cache."""
+    """Those rows of a "str" or "bytes" column. Short ones are cut from one copy, which stays in the cache."""
     offsets = column.offsets[start : stop + 1]
+    if offsets[-1] - offsets[0] > LARGE_BLOB_BYTES * (stop - start):
+        blobs = list(map(_blob, column.select(range(start, stop)).flat_rows()))
+        return list(map(_text, blobs)) if kind == "str" else blobs
     data: Any = column.data[offsets[0] : offsets[-1]].tobytes()
     ends = (offsets - offsets[0]).tolist()
     if kind == "str" and data.isascii():
         data, kind = data.decode("ascii"), "ascii"
     rows = [data[a:b] for a, b in pairwise(ends)]
     return list(map(_text, rows)) if kind == "str" else rows
+
+
+def _blob(row: Array) -> bytes:
+    """With no copy, if the row is a view of a whole byte string."""
+    base: Any = row.base
+    return base if type(base) is bytes and len(base) == len(row) else row.tobytes()
 
 
 def _text(blob: bytes) -> str:
