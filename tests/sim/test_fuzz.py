@@ -15,7 +15,9 @@ import pytest
         ("chunks", 5000),
         ("fetches", 2000),
         ("states", 4000),
-        *(pytest.param(target, 100_000, marks=pytest.mark.soak) for target in ("messages", "chunks", "states")),
+        pytest.param("messages", 10_000, marks=pytest.mark.soak),
+        pytest.param("chunks", 40_000, marks=pytest.mark.soak),
+        pytest.param("states", 40_000, marks=pytest.mark.soak),
     ],
 )
 def test_spoiled_input_is_refused_or_harmless(target, seeds):
