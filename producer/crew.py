@@ -76,8 +76,9 @@ class Crew:
             for worker in self._host.workers:
                 self._start(worker.number)
         if not alive:
-            how = children.how_it_ended(self.close())
-            if self._host is None:
+            code = self.close()
+            how = children.how_it_ended(code)
+            if self._host is None and (code != -signal.SIGKILL or self._false_starts + 1 >= DEATHS_FOR_AN_ERROR):
                 raise FeedlineError(f"the process that was loading the pipelines {how}")
             log.warning("the workers' parent %s; loading the pipelines again", how)
             for number in list(self._workers):

@@ -147,3 +147,18 @@ def test_a_shard_that_is_made_again_differently_is_an_error_on_both_ranks(cluste
             batches.extend(batch.tolist() for batch in rank)
     rows = [row for step in zip(*seen) for batch in step for row in batch]
     assert rows == sorted(set(rows))
+
+
+def test_loading_is_tried_again_if_it_is_killed_from_outside(cluster, tmp_path):
+    (tmp_path / "once.py").write_text(
+        "import os, feedline as fl\n"
+        "if not os.path.exists('killed'):\n"
+        "    open('killed', 'w'), os.kill(os.getpid(), 9)\n"
+        "train = fl.indexed(range(4)).batch(4)\n"
+    )
+    (tmp_path / "always.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
+    hopeless = cluster.produce("always.py:train", wait=False)
+    cluster.produce("once.py:train")
+    assert rows_of(cluster.subscribe("train")) == [0, 1, 2, 3]
+    assert hopeless.wait() == 1
+    assert "loading the pipelines was killed by SIGKILL" in hopeless.log
