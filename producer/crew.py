@@ -163,6 +163,8 @@ class Crew:
                 process.progress, process.moved_at = progress, now
                 if worker.jobs and worker.jobs[0].current:
                     host.outbox.append(Working(worker.jobs[0].lease.id, progress[1], sum(progress)))
+            if process.pipe.unsent:
+                process.pipe.flush()
             if process.verdict:
                 self._signal(process, signal.SIGKILL)
             elif process.stopped_at is not None and now - process.stopped_at > SILENCE_S / 2:
@@ -181,7 +183,7 @@ class Crew:
     def send_orders(self) -> None:
         if self._host:
             for number, order in self._host.orders:
-                self._workers[number].pipe.send(order)
+                self._workers[number].pipe.post(order)
             self._host.orders.clear()
 
     def close(self) -> int:

@@ -68,17 +68,30 @@ class Changed(Message):
     state: str  # "running", "stopped", or how it ended.
 
 
+def _framed(message: Message) -> bytes:
+    data = encode(message)
+    return _SIZE.pack(len(data)) + data
+
+
 class Pipe:
     def __init__(self, sock: socket.socket, kinds: Any) -> None:
         self.socket = sock
         self.messages: deque[Any] = deque()
         self._decode = Decoder(kinds)
-        self._buffer = bytearray()
+        self._buffer, self.unsent = bytearray(), bytearray()
 
     def send(self, message: Message) -> None:
-        data = encode(message)
         with suppress(OSError):  # The other end's death is noticed by reading.
-            self.socket.sendall(_SIZE.pack(len(data)) + data)
+            self.socket.sendall(_framed(message))
+
+    def post(self, message: Message) -> None:
+        """Like `send`, for a reader that may be busy or hung. What doesn't fit waits for `flush`."""
+        self.unsent += _framed(message)
+        self.flush()
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            del self.unsent[: self.socket.send(self.unsent, socket.MSG_DONTWAIT)]
 
     def read(self, flags: int = 0) -> bool:
         """Add whole messages that have arrived to `messages`. False at the end of the pipe."""
