@@ -12,6 +12,7 @@ from feedline.protocol.order import Cursor, LaneId
 
 if TYPE_CHECKING:
     from feedline.broker.directory import Entry, Range, Stream
+    from feedline.broker.online.live import LiveStream
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Peer:
     heard_at: float = 0.0
     outbox: list[Message | Raw] = field(default_factory=list)
     role: Producer | Reader | None = None
+    channel: bytes = b""  # To the store, if it has one.
 
     def send(self, message: Message | Raw) -> None:
         self.outbox.append(message)
@@ -71,6 +73,7 @@ class Reader:
     peer: Peer
     hello: ReaderHello
     stream: Stream | None = None
+    live: LiveStream | None = None  # In place of `stream`.
     cursor: Cursor | None = None
     params: dict[int, str] = field(default_factory=dict)
     ranges: dict[LaneId, Range] = field(default_factory=dict)  # Most urgent first.

@@ -18,9 +18,9 @@ def reader_name(reader: Reader) -> str:
     return plain(f"job {hello.job or hello.name} (rank {hello.rank} of {hello.ranks}, stream {hello.stream})")
 
 
-def why_waiting(reader: Reader, streams: dict[str, Stream]) -> Waiting | None:
+def why_waiting(reader: Reader, names: Iterable[str]) -> Waiting | None:
     if reader.stream is None:
-        known = ", ".join(map(repr, sorted(streams)[:20])) or "none"
+        known = ", ".join(map(repr, sorted(set(names))[:20])) or "none"
         return Waiting(f"a producer of the stream {reader.hello.stream!r}. The broker's streams are: {known}")
     if reader.need is None or reader.need[0] not in reader.ranges:
         return None

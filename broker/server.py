@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import socket
+import threading
+from typing import TYPE_CHECKING
 
 from feedline.broker.relay import set_up_relay
 from feedline.broker.state import BrokerState
@@ -13,47 +15,74 @@ from feedline.protocol.keys import Key, random_id
 from feedline.protocol.link import ControlServer, Loop, LoopThread
 from feedline.protocol.messages import ProducerWelcome
 
+if TYPE_CHECKING:
+    from feedline.broker.online.service import StoreService, StoreSettings
+
 log = logging.getLogger("feedline")
 
 
 class Broker:
-    def __init__(self, loop: Loop, listener: socket.socket, key: Key, data_port: int = 0) -> None:
+    def __init__(
+        self, loop: Loop, listener: socket.socket, key: Key, data_port: int = 0, store: StoreSettings | None = None
+    ) -> None:
+        """Without `store` it serves only pipelines, and touches no disk."""
         self._loop = loop
         self.address = bound_address(listener)
         self._data_listener, gate = listen(Address(self.address.host, data_port)), random_id()
+        welcome = ProducerWelcome(not is_loopback(self.address.host), gate, bound_address(self._data_listener).port)
+        self.switchboard = Switchboard(BrokerState(welcome))
+        self._lock = threading.RLock()  # Over the state, whose live streams the store's thread adds to.
+        self._changed = False
+        self._store: StoreService | None = None
+        if store:
+            from feedline.broker.online import service
+
+            state = self.switchboard.state
+            self._store = service.StoreService(store, self.address, key, state, self._lock, self._on_news, loop.stop)
+            state.online.store = self._store
         self._relay = LoopThread(
             "feedline-relay", lambda its: set_up_relay(its, self._data_listener, key, gate), loop.stop
         )
-        welcome = ProducerWelcome(not is_loopback(self.address.host), gate, bound_address(self._data_listener).port)
-        self.switchboard = Switchboard(BrokerState(welcome))
         self._link = ControlServer(loop, listener, key, self._on_readable)
-        self._changed = False
         loop.on_tick.append(self._tick)
         loop.after_round.append(self._flush)
         log.info("broker listening on %s", self.address)
 
+    def _on_news(self) -> None:
+        self._changed = True
+        self._loop.wake()
+
     def _on_readable(self) -> None:
         self._changed = True
         for frames in self._link.received():
-            self.switchboard.receive(
-                frames[0].bytes, self._link.sender_host(frames[-1]), frames[-1].bytes, self._loop.now
-            )
+            with self._lock:
+                self.switchboard.receive(
+                    frames[0].bytes, self._link.sender_host(frames[-1]), frames[-1].bytes, self._loop.now
+                )
 
     def _tick(self) -> None:
         self._changed = True
-        self.switchboard.tick(self._loop.now)
+        with self._lock:
+            self.switchboard.tick(self._loop.now)
 
     def _flush(self) -> None:
         while self._changed:
             self._changed = False
-            for session, route, frame in self.switchboard.frames(self._loop.now):
+            with self._lock:
+                frames = self.switchboard.frames(self._loop.now)
+            for session, route, frame in frames:
                 if not self._link.send(route, frame) and session in self.switchboard.lines:
-                    self.switchboard.unreachable(session, self._loop.now)
+                    with self._lock:
+                        self.switchboard.unreachable(session, self._loop.now)
                     self._changed = True
+            if self._store:
+                self._store.readers_moved()
 
     def close(self) -> None:
         self._link.close()
         self._relay.close()
         self._data_listener.close()
+        if self._store:
+            self._store.close()
         if self._relay.error:
             raise self._relay.error

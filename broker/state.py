@@ -7,11 +7,14 @@ producers and a restarted broker are all one case, and nothing here needs to out
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
+from itertools import chain
 
 from feedline.broker import report, sizing
 from feedline.broker.demand import Demand, answer_shortages, weigh
 from feedline.broker.directory import Entry, Lane, Range, Stream, trim_spare
 from feedline.broker.jobs import Jobs
+from feedline.broker.online.desk import Desk
 from feedline.broker.peers import Pace, Peer, Producer, Reader
 from feedline.protocol import messages as m
 from feedline.protocol.address import is_loopback
@@ -23,8 +26,8 @@ from feedline.protocol.text import plain
 
 log = logging.getLogger("feedline")
 FromProducer = m.Serving | m.Made | m.Short | m.Returned | m.Working
-FromReader = m.Want | m.Begun
-Incoming = m.ProducerHello | m.ReaderHello | m.AskStatus | m.Bye | FromProducer | FromReader
+FromReader = m.Want | m.Begun | m.Seek
+Incoming = m.ProducerHello | m.ReaderHello | m.StoreHello | m.AskStatus | m.Bye | FromProducer | FromReader
 
 
 class BrokerState:
@@ -36,11 +39,16 @@ class BrokerState:
         self.jobs = Jobs()
         self.replaced: list[Peer] = []  # Sessions to end, because their peer has begun another.
         self._demand = Demand()
+        self.online = Desk(self.readers, welcome.relay_gate)
 
     def handle(self, peer: Peer, message: m.Message, now: float) -> None:
         role = peer.role
-        if isinstance(role, Reader) and isinstance(message, m.Want):
+        if isinstance(role, Reader) and role.live and isinstance(message, m.Want | m.Seek):
+            role.live.handle(role, message)
+        elif isinstance(role, Reader) and isinstance(message, m.Want):
             self._want(role, message, now)
+        elif isinstance(role, Reader) and isinstance(message, m.Seek):
+            pass  # Its stream has just gone. The next welcome asks again.
         elif isinstance(role, Producer) and role.streams and isinstance(message, FromProducer):
             self._from_producer(role, message, now)
         elif isinstance(role, Reader) and isinstance(message, m.Begun):
@@ -54,8 +62,11 @@ class BrokerState:
             peer.role = self.readers[message.reader] = Reader(peer, message)
             self.jobs.add(peer.role)
             self._seat(peer.role)
+        elif role is None and isinstance(message, m.StoreHello):
+            self.online.invite(peer, message)
         elif isinstance(message, m.AskStatus):
-            peer.send(m.Status(report.status(self.streams, self.producers.values(), self.readers.values())))
+            status = report.status(self.streams, self.producers.values(), self.readers.values())
+            peer.send(m.Status(self.online.add_to(status)))
         else:
             raise ProtocolError(f"a {type(message).__name__} message is out of place")
 
@@ -67,11 +78,14 @@ class BrokerState:
     def lost(self, peer: Peer, now: float, why: str) -> None:
         """Losing a peer needs no recovery: forget what it had, and plan as usual."""
         role, peer.role = peer.role, None
+        self.online.dismiss(peer)
         if isinstance(role, Reader):
             log.info("%s %s", report.reader_name(role), why)
             del self.readers[role.hello.reader]
             self.jobs.remove(role, now)
             self._unseat(role, now)
+            if role.live:
+                role.live.unseat(role, vanished=why != "left")
         elif isinstance(role, Producer):
             log.info("producer %s %s", plain(role.hello.name), why)
             del self.producers[role.hello.holder]
@@ -89,6 +103,7 @@ class BrokerState:
             if stream.measured:
                 self._advise(stream)
         self._demand.plan(self.streams.values(), now)
+        self.online.plan(now)
 
     def tick(self, now: float) -> None:
         for producer in list(self.producers.values()):
@@ -100,6 +115,7 @@ class BrokerState:
         for stream in self.streams.values():
             stream.expire_lanes(now)
             weigh(stream)
+        self.online.tick(now)
         for reader in self.readers.values():
             self._explain(reader)
         self.jobs.tick(now)
@@ -120,6 +136,10 @@ class BrokerState:
                     self._refuse(producer, m.Refused("mismatch", f"{reason}. Stop those, or use another name."))
                 return
         names = {info.name for info in hello.streams}
+        if pushed := self.online.pushed_among(names):
+            reason = f"writers push a stream {pushed!r}. Use another name, or delete that one with `feedline remove`."
+            self._refuse(producer, m.Refused("mismatch", reason))
+            return
         if not names or len(self.streams.keys() | names) > MAX_STREAMS:
             self._refuse(producer, m.Refused("error", f"a broker serves from 1 to {MAX_STREAMS} streams"))
             return
@@ -146,6 +166,7 @@ class BrokerState:
             reader.peer.send(m.HolderGone(producer.hello.holder))
             if not stream.producers:
                 self._unseat(reader, now)
+        self.online.producer_left(stream, producer)
         if not stream.producers:
             del self.streams[stream.info.name]
 
@@ -188,12 +209,18 @@ class BrokerState:
                 stream.settles_at = now + 2 * HEARTBEAT_S * (not stream.rows_made)
             for reader in stream.readers:
                 reader.peer.send(producer.at)
+            self.online.producer_serves(stream, producer.at)
         for reader in self.readers.values():
-            if reader.stream is None:
+            if reader.stream is None and reader.live is None:
                 self._seat(reader)
 
     def _made(self, producer: Producer, made: m.Made, now: float) -> None:
         stream, chunk, extent = self._stream_of(producer, made.stream), made.chunk, made.chunk.extent
+        if stream.info.live:
+            if made.lease:
+                self._measure(stream, producer, made)
+            self.online.made(stream, producer, made)
+            return
         lane, entry = stream.lane(chunk.lane), producer.leases.get(made.lease)
         if entry and (entry.lane is not lane or extent.start != entry.start or extent.stop > entry.reach):
             raise ProtocolError("a chunk doesn't match its lease")
@@ -258,7 +285,8 @@ class BrokerState:
     def _seat(self, reader: Reader) -> None:
         hello = reader.hello
         stream = self.streams.get(hello.stream)
-        if stream is None or not any(producer.at for producer in stream.producers):
+        if stream is None or stream.info.live or not any(producer.at for producer in stream.producers):
+            self.online.seat(reader)
             self._explain(reader)
             return
         reader.peer.send(m.ReaderWelcome(stream.info, self.jobs.joining_point(reader, stream) if hello.join else None))
@@ -324,8 +352,12 @@ class BrokerState:
                 reader.advice = stream.advice
                 reader.peer.send(stream.advice)
 
+    @property
+    def _names(self) -> Iterable[str]:
+        return chain(self.streams, self.online.streams)
+
     def _explain(self, reader: Reader) -> None:
-        waiting = report.why_waiting(reader, self.streams)
+        waiting = reader.live.why_waiting(reader) if reader.live else report.why_waiting(reader, self._names)
         if waiting and waiting != reader.waiting:
             reader.peer.send(waiting)
         reader.waiting = waiting

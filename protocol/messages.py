@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
-from feedline.protocol.errors import FeedlineError, Mismatch, ProtocolError
+from feedline.protocol.errors import DataLost, FeedlineError, Finished, Mismatch, ProtocolError
 from feedline.protocol.limits import MAX_CHUNK_ROWS, MAX_RANGES, MAX_STREAMS
 from feedline.protocol.order import MARK_BYTES, Count, Cursor, Extent, LaneId, Positive
 from feedline.protocol.stream import Name, StreamInfo
 
 Port: TypeAlias = Annotated[int, Meta(ge=0, le=65535)]
 Text: TypeAlias = Annotated[str, Meta(max_length=1000)]
+_ERRORS: dict[str, type[FeedlineError]] = {"mismatch": Mismatch, "lost": DataLost, "finished": Finished}
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -51,11 +52,16 @@ class Bye(Message):
 
 
 class Refused(Message):
-    kind: Literal["error", "mismatch"]
+    kind: Literal["error", "mismatch", "lost", "finished"]
     reason: str
 
+    @classmethod
+    def of(cls, error: FeedlineError) -> Refused:
+        kind: Any = next((kind for kind, its_class in _ERRORS.items() if isinstance(error, its_class)), "error")
+        return cls(kind, str(error))
+
     def error(self) -> FeedlineError:
-        return (Mismatch if self.kind == "mismatch" else FeedlineError)(self.reason)
+        return _ERRORS.get(self.kind, FeedlineError)(self.reason)
 
 
 class AskStatus(Message):
@@ -223,6 +229,69 @@ class Together(Message):
     warning: str = ""
 
 
+# A live stream and its readers. Its rows are one lane, numbered from the stream's first and across its epochs.
+
+LIVE_LANE = LaneId(0, 0, 0)
+
+
+def live_cursor(cursor: Cursor, at: int, log: int) -> Cursor:
+    """`cursor`, placed at a row of the lane. `log` is the random id of this numbering."""
+    return Cursor(cursor.epoch, row=cursor.row, next_task=1, open=((0, at, log),))
+
+
+def live_row(cursor: Cursor) -> int:
+    return cursor.open[0][1]
+
+
+class Seek(Message):
+    """Answered by Found, and then by all that follows the cursor, in order, as far as each Want reaches."""
+
+    number: Count
+    cursor: Cursor  # Placed, or else the start of an epoch.
+    held: Cursor | None = None  # Its trainer's, if this only takes up where it was. None for a resume or a jump.
+
+
+class Found(Message):
+    number: Count
+    cursor: Cursor
+
+
+class Ended(Message):
+    epoch: Count
+    row: Count
+
+
+class Closed(Message):
+    """All writers have closed, and this epoch never begins."""
+
+    epoch: Count
+
+
+class Lost(Message):
+    """These rows are gone. Row `stop` is in `epoch`, which began at `epoch_start`."""
+
+    start: Count
+    stop: Count
+    epoch: Count
+    epoch_start: Count
+
+
+# A Writer, Replay or Variable and the broker. The rest of their talk is on the store's port.
+
+
+class StoreHello(Message):
+    """Asks for a channel, in place of any that this session had."""
+
+    number: Count = 0
+
+
+class StoreAt(Message):
+    number: Count
+    port: Port
+    holder: Count
+    salt: Annotated[bytes, Meta(min_length=16, max_length=16)]  # Names the channel, and makes its keys.
+
+
 encode = msgspec.msgpack.Encoder().encode
 
 
@@ -230,6 +299,7 @@ class Decoder:
     """Decodes the kinds of message that one role accepts."""
 
     def __init__(self, kinds: Any) -> None:
+        self.kinds = kinds
         self._decode = msgspec.msgpack.Decoder(kinds).decode
 
     def __call__(self, data: Any) -> Any:

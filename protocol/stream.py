@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import ValuesView
 from itertools import zip_longest
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -37,6 +37,8 @@ class StreamInfo(Struct, frozen=True):
     whole: bool = False  # Whether each row is a batch that producers made.
     parts: tuple[Part, ...] = ()
     python: str = ""  # Digests of code can be compared only within one version of Python.
+    # For rows that are made once: by fl.live, by writers that come and go, or by a declared number of writers.
+    live: Literal["endless", "open", "declared"] | None = None
 
     def __post_init__(self) -> None:
         level = [self.pad]

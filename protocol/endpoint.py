@@ -1,0 +1,156 @@
+"""What Writer, Replay and Variable share: their connection's life, and flushing."""
+
+from __future__ import annotations
+
+import logging
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from feedline.protocol import calls as c
+from feedline.protocol.address import broker_address
+from feedline.protocol.errors import FeedlineError, UsageError, check_timeout
+from feedline.protocol.keys import random_id
+from feedline.protocol.limits import MIB, SILENCE_S
+from feedline.protocol.messages import Refused
+from feedline.protocol.remote import Call, Client, Remote
+from feedline.protocol.stream import checked_name
+from feedline.protocol.table import Table
+from feedline.protocol.tree import from_columns
+
+log = logging.getLogger("feedline")
+E = TypeVar("E", bound="Endpoint")
+S = TypeVar("S", bound="Sender")
+PUSH_BYTES = 2 * MIB  # Rows are sent once they take this much, or sooner if nothing else is on its way.
+_WRITES_IN_FLIGHT = 8
+
+
+def from_batch(batch: Any) -> Table:
+    """As in the batches that a loader gives, a list of arrays or dicts is fields, and any other list is rows."""
+    return from_columns(batch, lambda items, path: bool(items) and all(map(_is_column, items)))
+
+
+def _is_column(item: Any) -> bool:
+    return isinstance(item, dict | tuple) or getattr(item, "ndim", 0) > 0
+
+
+class Sender(Client):
+    """The half of an endpoint that its thread refers to, so that dropping the other half can close it."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.id = name, random_id()
+        self.remote: Remote
+        self.refusal: FeedlineError | None = None  # Of a write that no one was waiting for.
+
+    @property
+    def known(self) -> int:
+        return self.remote.opened.id if self.remote.opened else 0
+
+    @property
+    def crowded(self) -> bool:
+        return len(self.remote.writes) >= _WRITES_IN_FLIGHT
+
+    def answered(self, call: Call) -> None:
+        if isinstance(call.answer, Refused) and isinstance(call.message, c.Push | c.Update):
+            self.refusal = self.refusal or call.answer.error()
+
+    def check(self) -> None:
+        self.remote.check()
+        if self.refusal:
+            refusal, self.refusal = self.refusal, None
+            raise refusal
+
+    def flush(self, timeout: float | None = None) -> None:
+        self.idle()
+        if last := next(reversed(self.remote.writes), None):
+            self.remote.wait(lambda: next(iter(self.remote.writes), last + 1) > last, timeout=timeout)
+        self.check()
+
+    def abandon(self, who: str) -> None:
+        """For an endpoint that was dropped or is still open at exit. What it holds gets a moment to arrive."""
+        if self.remote.pid == os.getpid() and not (self.remote.error or self.remote.on_thread):
+            try:
+                with self.remote.lock:
+                    self.flush(2 * SILENCE_S)
+            except FeedlineError as error:
+                log.warning("%s ended with writes that the broker hasn't confirmed: %s", who, error)
+        self.remote.close()
+
+
+class Endpoint:
+    def __init__(self, kind: str, name: str, broker: str | None, timeout: float | None) -> None:
+        check_timeout(timeout)
+        if broker is not None:
+            broker_address(broker)
+        self.name, self._broker, self._timeout = checked_name(f"a {kind}'s name", name), broker, timeout
+        self._who = f"{kind} {self.name!r}"
+        self._closed = False
+        self._finalizer: weakref.finalize[[str], Endpoint] | None = None
+
+    def _connect(self, sender: S) -> S:
+        if self._closed:
+            raise UsageError(f"{self._who} is closed")
+        remote = sender.remote = Remote(self._who, broker_address(self._broker), self._timeout, sender)
+        remote.start()
+        self._finalizer = weakref.finalize(self, sender.abandon, self._who)
+        return sender
+
+    def _wait_until_open(self, sender: Sender) -> None:
+        """For a constructor, so it leaves nothing behind if it fails."""
+        try:
+            with sender.remote.lock:
+                sender.remote.wait(lambda: sender.remote.opened)
+        except BaseException:
+            self._disconnect(sender)
+            raise
+
+    def _disconnect(self, sender: Sender | None) -> None:
+        self._closed = True
+        if self._finalizer and self._finalizer.detach() and sender:
+            sender.remote.close()
+
+    def _close_after(self, sender: S | None, finish: Callable[[S], None]) -> None:
+        """It stays open if `finish` fails with writes still on their way, so that closing can be tried again."""
+        if sender and not self._closed and sender.remote.pid == os.getpid():
+            try:
+                with sender.remote.lock:
+                    finish(sender)
+            except FeedlineError:
+                if sender.remote.error or not sender.remote.writes:
+                    self._disconnect(sender)
+                raise
+        self._disconnect(sender)
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self: E) -> E:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif self._finalizer:  # No long wait may hide the error, and a writer's index stays open for its next life.
+            self._finalizer()
+        self._closed = True
+
+    def __repr__(self) -> str:
+        return f"<{self._who}>"
+
+
+class _Deletion(Sender):
+    def opening(self) -> c.Delete:
+        return c.Delete(self.name)
+
+
+class Remover(Endpoint):
+    """Making one deletes the stream, table or variable of that name."""
+
+    def __init__(self, name: str, broker: str | None, timeout: float | None) -> None:
+        super().__init__("remover", name, broker, timeout)
+        self._sender = self._connect(_Deletion(self.name))
+        self._wait_until_open(self._sender)
+
+    def close(self) -> None:
+        self._disconnect(self._sender)
