@@ -178,7 +178,8 @@ class LivePlanner(Planner):
 
     def mark_raised(self) -> None:
         """The trainer has had the error that stopped this planner."""
-        self._tally.raised = {row for row in (*self._tally.raised, *self._failures) if row >= self.at}
+        step = range(self.at, self.at + self.cut.full)
+        self._tally.raised = {row for row in (*self._tally.raised, *self._failures) if row in step}
 
     def _next_epoch(self, block: Block, over: int) -> None:
         end, epoch, at = self._ends.get(self.cursor.epoch), self.cursor.epoch + 1, self.at

@@ -33,8 +33,6 @@ class LiveWindow(Window):
     def seek(self, cursor: Cursor, cut: Cut, next_params: str) -> None:
         if self.info.live:
             self._note_trainer()
-            if self._live and any(block.error and block.begun for block in self.ready):
-                self._live.mark_raised()
             if self.info.live == "endless" and self._held.open and not cursor.open:  # A break loses no rows.
                 cursor = m.live_cursor(cursor, *self._held.open[0][1:])
             self._resuming = not (cursor.open and cursor.open == self._held.open) or self.error is not None
@@ -91,6 +89,8 @@ class LiveWindow(Window):
 
     def _note_trainer(self) -> None:
         block = next((block for block in reversed(self.ready) if block.begun), None)
+        if block and block.error and self._live:
+            self._live.mark_raised()
         if block and self._live and self._live.placed and block.start.open[0][2] == self._live.cursor.open[0][2]:
             steps = block.handed if block.handed < block.steps else len(block.step_rows)
             self._held = (block.used and block.following) or block.cursor_after(steps)
@@ -100,6 +100,11 @@ class LiveWindow(Window):
             self._note_trainer()
             planner.most_steps = max(1, self._advice.ahead // (4 * planner.cut.full))
         return super().pieces()
+
+    def _plan(self) -> None:
+        if self._live:  # Its epochs cost nothing to look into, and a loss may leap over many.
+            self._epoch = self._live.cursor.epoch
+        super()._plan()
 
     def tell(self) -> None:
         planner = self._live

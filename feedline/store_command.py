@@ -37,7 +37,9 @@ def store_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.command()
 @click.argument("name")
 @click.option("--broker", metavar="HOST:PORT", help="[default: FEEDLINE_BROKER, else this machine]")
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=30.0, help="Seconds to wait for the broker.")
+@click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), default=30.0, help="Seconds to wait for the broker."
+)
 def remove(name: str, broker: str | None, timeout: float) -> None:
     """Delete a pushed stream, a table or a variable, from the broker's memory and from its disk."""
     Remover(name, broker, timeout).close()

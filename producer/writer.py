@@ -106,8 +106,8 @@ class Writer(Endpoint):
         sender = self._sender
         if row_bytes > sender.max_bytes:
             raise UsageError(
-                f"a row of {show_bytes(row_bytes)} doesn't fit {self._who}, which holds {show_bytes(sender.max_bytes)}. "
-                "Give it a larger max_bytes, or the broker a larger --store-memory."
+                f"a row of {show_bytes(row_bytes)} doesn't fit {self._who}, which holds "
+                f"{show_bytes(sender.max_bytes)}. Give it a larger max_bytes, or the broker a larger --store-memory."
             )
         if not sender.has_room():
             sender.remote.wait(sender.has_room)

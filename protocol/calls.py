@@ -130,6 +130,10 @@ class Get(Message):
     held: tuple[Count, Count] | None = None  # The variable's id, and a version that needn't be sent.
 
 
+class Withdraw(Message):
+    """Under the number of a read that is no longer wanted. It has no answer."""
+
+
 # Answers.
 
 

@@ -75,6 +75,7 @@ class Remote:
         self.writes: dict[int, Call] = {}  # With no answer yet, by number.
         self._reads: dict[int, Call] = {}
         self._unposted: deque[int] = deque()
+        self._withdrawn: list[int] = []
         self._numbers = count(1)
         self.stock = Stock(random_id(), 2 * memory_limit())
         self._pool = BufferPool()
@@ -96,7 +97,10 @@ class Remote:
         return threading.get_ident() == self._thread_id
 
     def send(self, message: Message, table: Table | None = None) -> Call:
-        call, number = Call(message, table and self.stock.pack(table), table.rows if table else 0), next(self._numbers)
+        call, number = (
+            Call(message, self.stock.pack(table) if table else None, table.rows if table else 0),
+            next(self._numbers),
+        )
         (self._reads if isinstance(message, c.Read) else self.writes)[number] = call
         self._unposted.append(number)
         self.wake()
@@ -112,11 +116,11 @@ class Remote:
         return call.answer
 
     def cancel(self, call: Call) -> None:
-        """Give up a read. The store forgets it with the channel."""
-        if call.answer is None:
-            self._reads = {number: other for number, other in self._reads.items() if other is not call}
-            if call.pending:
-                self.outbox.append(self._hello())
+        """Give up a read, so that it doesn't stand in the way of later ones."""
+        for number in [number for number, other in self._reads.items() if other is call]:
+            del self._reads[number]
+            self._withdrawn.append(number)
+            self.wake()
 
     def check(self) -> None:
         if error := self.error or self._thread.error:
@@ -162,13 +166,10 @@ class Remote:
         with self._news:
             self._news.notify_all()
 
-    def _hello(self) -> StoreHello:
-        self._hellos += 1
-        return StoreHello(self._hellos)
-
     def greet(self) -> None:
         self._hang_up()
-        self.outbox.append(self._hello())
+        self._hellos += 1
+        self.outbox.append(StoreHello(self._hellos))
 
     def _hang_up(self) -> None:
         if self._link:
@@ -265,6 +266,8 @@ class Remote:
             return
         with self.lock:
             if not (self._opening or self.error):
+                while self._withdrawn:
+                    self._channel.post(self._withdrawn.pop(), c.Withdraw())
                 if not self.writes:
                     self._client.idle()
                 posted = len(self.writes) - len(self._unposted)

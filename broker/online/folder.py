@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from zlib import crc32
 
 import platformdirs
@@ -43,7 +43,7 @@ def _summed(head: bytes) -> bytes:
     return head + _SUM.pack(crc32(head))
 
 
-def _read_head(file: BinaryIO, shape: struct.Struct) -> tuple[int, ...] | None:
+def _read_head(file: BinaryIO, shape: struct.Struct) -> tuple[Any, ...] | None:
     data = file.read(shape.size + _SUM.size)
     return shape.unpack_from(data) if len(data) > shape.size and data == _summed(data[: shape.size]) else None
 

@@ -71,7 +71,7 @@ class Follower:
 
 class LiveStream:
     def __init__(self, info: StreamInfo, log: int, max_bytes: int) -> None:
-        self.info, self.log, self.max_bytes = info, log, max_bytes
+        self.info, self.log, self.max_bytes = info, log % 2**32, max_bytes  # As a cursor holds it.
         self.items: dict[int, Item] = {}  # By number. All that are kept are at least `first`.
         self.first = self.next = 0
         self.visible = 0  # Readers get the items before this one.
@@ -203,7 +203,11 @@ class LiveStream:
             if not gone or seek.held or cursor == job.found:
                 return cursor
         elif not cursor.epoch or (cursor.epoch, oldest.start) == (oldest.epoch, oldest.epoch_start):
-            return self._agreed(follower, cursor.epoch, self._cursor_at(oldest))
+            emptied = isinstance(oldest.message, m.Ended) and oldest.start > oldest.epoch_start
+            first = (
+                m.live_cursor(Cursor(oldest.epoch + 1), oldest.stop, self.log) if emptied else self._cursor_at(oldest)
+            )
+            return self._agreed(follower, cursor.epoch, first)
         elif cursor.epoch > oldest.epoch:
             for item in self.oldest_first():
                 if item.number < self.visible and isinstance(item.message, m.Ended) and item.epoch + 1 == cursor.epoch:
@@ -212,8 +216,8 @@ class LiveStream:
         return m.Refused(
             "lost",
             f"{name} no longer has row {cursor.row} of epoch {cursor.epoch}. Its oldest is row "
-            f"{oldest.start - oldest.epoch_start} of epoch {oldest.epoch}. Subscribe without a state to start there, or "
-            "give its writers a larger capacity and max_bytes.",
+            f"{oldest.start - oldest.epoch_start} of epoch {oldest.epoch}. Subscribe without a state to start there, "
+            "or give its writers a larger capacity and max_bytes.",
         )
 
     def _place(self, follower: Follower, seek: m.Seek) -> None:

@@ -34,7 +34,7 @@ from feedline.protocol.stock import Parcel, Stock
 from feedline.protocol.text import plain, show_bytes
 
 log = logging.getLogger("feedline")
-_decode_call = Decoder(c.Opening | c.Write | c.Read)
+_decode_call = Decoder(c.Opening | c.Write | c.Read | c.Withdraw)
 _DISK_THREADS = 4  # So that one table's long write doesn't hold up the others'.
 
 
@@ -78,7 +78,9 @@ class StoreService(Holder):
         holder, self._port = self._stock.holder, bound_address(self._socket).port
         super().__init__(holder, self._stock.fd, key, self._socket)
         at = HolderAt(holder, "the broker's store (--store-port)", "", self._port, holder)
-        commons = Commons(self._stock, at, memory_bytes, state.online.streams, lock, state.streams.__contains__, random_id)
+        commons = Commons(
+            self._stock, at, memory_bytes, state.online.streams, lock, state.streams.__contains__, random_id
+        )
         self._store, self._state, self._on_news = Store(commons), state, on_news
         self._connections: dict[bytes, _Connection] = {}
         self._of_line: dict[Line, _Connection] = {}
@@ -169,7 +171,7 @@ class StoreService(Holder):
         except FeedlineError as error:
             log.warning("refused a client of the store: %s", plain(error))
             channel.post(0, Refused("error", f"the broker refused a call: {error}"))
-            self._send(connection)
+            self._flush(connection)
             return self._drop(salt)
         if channel.their_holder and not connection.knocked:
             connection.knocked = True
@@ -201,10 +203,10 @@ class StoreService(Holder):
             self._stirred[connection] = None
         store.with_mail.clear()
         for connection in self._stirred:
-            self._send(connection)
+            self._flush(connection)
         self._stirred.clear()
 
-    def _send(self, connection: _Connection) -> None:
+    def _flush(self, connection: _Connection) -> None:
         assert self._link
         for frame in connection.channel.frames():
             self._link.send(connection.route, frame)

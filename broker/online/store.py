@@ -105,6 +105,9 @@ class Store:
     # Clients.
 
     def take(self, line: Line, letter: Letter) -> None:
+        if isinstance(letter.message, c.Withdraw):
+            line.reads = deque(read for read in line.reads if read.number != letter.number)
+            return
         first = line not in self.lines
         if first != isinstance(letter.message, c.Opening) or len(line.writes) + len(line.reads) > _MOST_WAITING:
             raise ProtocolError(f"a {type(letter.message).__name__} is out of place, or too many calls are waiting")
@@ -239,7 +242,9 @@ class Store:
         self._resting.clear()
         for line in self._busy:
             trouble = line.kept.trouble if line.kept else ""
-            waits = [(calls[0], why) for calls, why in ((line.writes, line.reason), (line.reads, line.read_reason)) if calls]
+            waits = [
+                (calls[0], why) for calls, why in ((line.writes, line.reason), (line.reads, line.read_reason)) if calls
+            ]
             for letter, why in (*waits, *((letter, "the broker's disk") for _, letter in line.gated)):
                 self._post(line, Letter(letter.number, c.Pending(trouble or why, bool(trouble))))
 

@@ -75,8 +75,8 @@ class ReplayTable(Kept):
         if size > free:
             rows = f"{self._capacity} rows" + (f" of {show_bytes(row_bytes)}" if fields else "")
             raise FeedlineError(
-                f"{self} needs {show_bytes(size)} for {rows}, and the broker has {show_bytes(max(0, free))} free. Start "
-                "the broker with a larger --store-memory, or `feedline remove` the table and use a smaller capacity."
+                f"{self} needs {show_bytes(size)} for {rows}, and the broker has {show_bytes(max(0, free))} free. "
+                "Give the broker a larger --store-memory, or `feedline remove` the table and use a smaller capacity."
             )
 
     def _declare(self, fields: bytes) -> None:
@@ -238,7 +238,9 @@ class ReplayTable(Kept):
                 return keys[:count]
 
     def _rows(self, slots: Array, more: list[Array]) -> Reply:
-        blank = c.flat([np.broadcast_to(column[:1], (len(slots), *column.shape[1:])) for column in self._columns] + more)
+        blank = c.flat(
+            [np.broadcast_to(column[:1], (len(slots), *column.shape[1:])) for column in self._columns] + more
+        )
         parcel = self.commons.stock.take(chunk_bytes(blank))
         slot = Slot(parcel.memory)
         slot.write(c.flat(c.flat(self._columns).select(slots, slot.empty).buffers() + more))

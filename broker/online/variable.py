@@ -27,7 +27,9 @@ class Latest(Kept):
         if not isinstance(write, c.Set) or needed(parcel).table().rows != 1:
             raise ProtocolError("a variable is set to one row")
         if self.value and write.version is not None and write.version <= self._version:
-            raise FeedlineError(f"{self} is at version {self._version}, and versions only rise: {write.version} doesn't")
+            raise FeedlineError(
+                f"{self} is at version {self._version}, and versions only rise: {write.version} doesn't"
+            )
         if size > self.commons.memory_bytes - self.commons.reserved_bytes:
             raise FeedlineError(f"a value of {show_bytes(size)} doesn't fit the broker's --store-memory")
         return None

@@ -1,0 +1,221 @@
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from cluster import PATIENCE_S, wait_until
+
+import feedline as fl
+
+
+def writer(name="rows", **options):
+    return fl.Writer(name, **{"timeout": PATIENCE_S, **options})
+
+
+def rows_of(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def push_epoch(into, rows):
+    into.push_batch(np.array(rows, np.int64))
+    into.end_epoch()
+
+
+def test_rows_arrive_as_they_were_when_pushed_and_the_stream_then_finishes(broker, way):
+    buffer = np.zeros((200, 300), np.float32)
+    with writer(writers=1) as into:
+        for number in range(10):
+            buffer[:] = number
+            into.push({"frame": buffer, "name": f"row {number}", "tokens": [7] * (number % 3 + 1)})
+        into.end_epoch()
+        assert (into.epoch, into.pushed) == (1, 10)
+    loader = broker.subscribe("rows", batch_size=4, collate_fn=list)
+    batches = list(loader)
+    assert list(map(len, batches)) == [4, 4, 2]
+    for number, row in enumerate(row for batch in batches for row in batch):
+        assert (row["frame"] == number).all()
+        assert (row["name"], row["tokens"]) == (f"row {number}", [7] * (number % 3 + 1))
+    for _ in range(2):
+        with pytest.raises(fl.Finished):
+            next(iter(loader))
+    assert (loader.stats()["network_bytes"] > 0) == (way == "network")
+    with pytest.raises(fl.Finished, match="feedline remove"):
+        writer(writers=1)
+
+
+def test_a_row_leaves_by_itself_and_a_full_step_waits_for_no_later_row(broker):
+    ranks = [broker.subscribe("rows", batch_size=1, rank=rank, world_size=2).steps() for rank in range(2)]
+    with writer() as into:
+        for step in range(3):
+            into.push(2 * step)
+            into.push(2 * step + 1)
+            assert [next(rank).tolist() for rank in ranks] == [[2 * step], [2 * step + 1]]
+
+
+def test_an_epoch_ends_when_every_index_has_ended_it_and_a_dead_one_is_waited_for_by_name(broker):
+    first, second = writer(writers=2), writer(writers=2, index=1)
+    push_epoch(first, [0, 1])
+    push_epoch(first, [10])
+    first.close()
+    with pytest.raises(KeyError), second:
+        second.push(2)
+        raise KeyError
+    impatient = iter(broker.subscribe("rows", batch_size=10, timeout=0.8))
+    with pytest.raises(fl.Timeout, match=r"writer 1 \(of 2\) to push rows or to end epoch 0"):
+        next(impatient)
+    with writer(writers=2, index=1) as again:
+        assert again.epoch == 0
+        push_epoch(again, [3])
+        again.push(11)
+    loader = broker.subscribe("rows", batch_size=10)
+    assert [rows_of(loader), rows_of(loader)] == [[[0, 1, 2, 3]], [[10, 11]]]
+    with pytest.raises(fl.Finished):
+        list(loader)
+
+
+def test_ranks_share_a_tail_with_declared_writers_and_carry_it_over_without(broker):
+    with writer("declared", writers=1) as declared, writer("open") as undeclared:
+        for into in (declared, undeclared):
+            push_epoch(into, range(7))
+            push_epoch(into, range(7, 12))
+    ranks = [broker.subscribe("declared", batch_size=2, rank=rank, world_size=3) for rank in range(3)]
+    assert list(map(rows_of, ranks)) == [[[0, 1], [4]], [[2], [5]], [[3], [6]]]
+
+    ranks = [broker.subscribe("open", batch_size=2, rank=rank, world_size=3) for rank in range(3)]
+    assert list(map(rows_of, ranks)) == [[[0, 1]], [[2, 3]], [[4, 5]]]
+    state = json.loads(json.dumps(ranks[0].state_dict()))
+    assert all(rank.state_dict() == state for rank in ranks)
+    assert list(map(rows_of, ranks)) == [[[6, 7]], [[8, 9]], [[10, 11]]]
+    assert ranks[0].stats()["rows_carried_over"] == 1
+    alone = broker.subscribe("open", batch_size=4)
+    alone.load_state_dict(state)
+    assert (alone.epoch, rows_of(alone)) == (1, [[6, 7, 8, 9], [10, 11]])
+
+
+def test_a_break_goes_on_to_the_next_epoch_and_current_joins_where_others_are(broker):
+    with writer() as into:
+        into.push_batch(np.arange(6))
+        loader = broker.subscribe("rows", batch_size=1)
+        for batch in loader:
+            if batch[0] == 2:
+                break
+        wait_until(lambda: broker.status()["readers"][0]["row"] == 3)
+        late = broker.subscribe("rows", batch_size=1, start="current")
+        assert late.epoch == 0
+        into.end_epoch()
+        push_epoch(into, [6, 7])
+    assert (rows_of(loader), rows_of(late)) == ([[6], [7]], [[3], [4], [5]])
+
+
+def test_a_full_stream_blocks_its_writer_and_names_the_job_until_that_reads(broker):
+    loader = broker.subscribe("rows", job="slow", batch_size=2)
+    into = writer(capacity=8, timeout=0.8)
+    into.push_batch(np.arange(2))
+    assert rows_of(loader.steps(1)) == [[0, 1]]
+    state = loader.state_dict()
+    with pytest.raises(fl.Timeout, match="job slow to read on"):
+        for row in range(2, 100):
+            into.push(row)
+    assert 10 <= into.pushed <= 14
+    with ThreadPoolExecutor() as pool, writer(capacity=8) as patient:
+        read = pool.submit(lambda: np.concatenate(list(loader)).tolist())
+        wait_until(lambda: broker.status()["stored"][0]["pushed"] == into.pushed)
+        for row in range(into.pushed, 300):
+            patient.push(row)
+        patient.end_epoch()
+        assert read.result() == list(range(2, 300))
+    resumed = broker.subscribe("rows", batch_size=2)
+    resumed.load_state_dict(state)
+    with pytest.raises(fl.DataLost, match="no longer has row 2 of epoch 0"):
+        next(iter(resumed))
+    assert np.concatenate(list(broker.subscribe("rows", batch_size=2))).tolist()[-6:] == list(range(294, 300))
+
+
+def test_a_step_larger_than_the_stream_goes_through(broker):
+    with ThreadPoolExecutor() as pool, writer(capacity=4) as into:
+        read = pool.submit(lambda: rows_of(broker.subscribe("rows", batch_size=30)))
+        push_epoch(into, range(50))
+        assert read.result() == [list(range(30)), list(range(30, 50))]
+
+
+@pytest.mark.soak
+def test_no_writer_waits_for_ever_on_a_dead_job(broker):
+    code = "import feedline as fl; l = fl.subscribe('rows', job='doomed'); next(l.steps()); print(flush=True); input()"
+    with writer(capacity=8) as into, ThreadPoolExecutor() as pool:
+        into.push(0)
+        with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as doomed:
+            doomed.stdout.readline()
+            doomed.send_signal(signal.SIGKILL)
+        loader = broker.subscribe("rows")
+        read = pool.submit(list, loader)
+        push_epoch(into, range(1, 100))
+        assert read.result() == list(range(100))
+
+
+def test_with_drop_a_lagging_job_loses_the_same_counted_steps_on_every_rank(broker):
+    ranks = [broker.subscribe("rows", job="slow", batch_size=3, rank=rank, world_size=2) for rank in range(2)]
+    with writer(capacity=40, on_full="drop", durable=False) as into:
+        into.push_batch(np.arange(6))
+        read = [rows_of(rank.steps(1)) for rank in ranks]
+        push_epoch(into, range(6, 1000))
+    for got, rank in zip(read, ranks):
+        got += rows_of(rank)
+    rows = [row for step in zip(*read, strict=True) for batch in step for row in batch]
+    assert rows == sorted(set(rows))
+    assert rows[-30:] == list(range(970, 1000))
+    assert ranks[0].stats()["rows_dropped"] == ranks[1].stats()["rows_dropped"] == 1000 - len(rows) > 800
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_on_policy_training_on_two_ranks_does_not_deadlock(broker, declared):
+    """Actors push nothing more until they have the weights that the last step makes."""
+    settings = {"writers": 2} if declared else {}
+
+    def act(index):
+        with writer(index=index, capacity=16, **settings) as into, fl.Variable("policy", timeout=PATIENCE_S) as policy:
+            for version in range(1, 6):
+                policy.get(at_least=version)
+                into.push_batch(np.full(13 if declared else 12, version))
+                if declared:
+                    into.end_epoch()
+
+    ranks = [broker.subscribe("rows", job="ppo", batch_size=3, rank=rank, world_size=2) for rank in range(2)]
+    with ThreadPoolExecutor() as pool, fl.Variable("policy") as policy:
+        actors = [pool.submit(act, index) for index in range(2)]
+        for version in range(1, 6):
+            assert policy.set(np.ones(3)) == version
+            steps = list(zip(*(rank if declared else rank.steps(4) for rank in ranks), strict=True))
+            assert np.concatenate([batch for step in steps for batch in step]).tolist() == [version] * (
+                24 + 2 * declared
+            )
+        for actor in actors:
+            actor.result()
+
+
+def test_bad_use_is_refused_in_the_caller(broker):
+    with writer(max_bytes=2**16) as into:
+        with pytest.raises(fl.ShapeError, match=r"field \['file'\]"):
+            into.push({"file": sys.stdin})
+        with pytest.raises(fl.UsageError, match="max_bytes"):
+            into.push(np.zeros(2**16))
+        with pytest.raises(fl.Mismatch, match="max_bytes=65536"):
+            writer()
+        with pytest.raises(fl.FeedlineError, match="is a stream, not a table"):
+            fl.Replay("rows", capacity=4)
+        push_epoch(into, [1])
+    with pytest.raises(fl.UsageError, match="closed"):
+        into.push(1)
+    loader = broker.subscribe("rows")
+    assert list(loader) == [1]
+    with pytest.raises(fl.UsageError, match="Variable"):
+        loader.set_params(size=1)
+    producer = broker.produce(rows=fl.arrays(np.arange(3)), wait=False)
+    assert producer.wait() == 1 and "writers push a stream" in producer.log
+
+
+def test_rows_that_are_left_unflushed_at_exit_arrive(broker):
+    subprocess.run([sys.executable, "-c", "import feedline as fl; w = fl.Writer('rows'); w.push(5)"], check=True)
+    assert list(broker.subscribe("rows").steps(1)) == [5]
