@@ -58,6 +58,8 @@ def check_fits(state: State, info: StreamInfo) -> None:
                 f"the code or data of {now[0]} has changed since the state was saved, so its rows may differ"
             )
     cursor, order = state.cursor, info.order
+    if info.live and len(cursor.open) <= 1:
+        return  # Only the broker knows which rows a live stream still has.
     tasks = [task for task, _, _ in cursor.open]
     one_phase = len({order.phase_of(task)[1] for task in tasks}) <= 1
     sound = len(set(tasks)) == len(tasks) and max(tasks, default=-1) < cursor.next_task <= order.tasks and one_phase

@@ -11,13 +11,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from feedline.consumer.live_window import LiveWindow
 from feedline.consumer.ways import Connection, copy_from_arena
-from feedline.consumer.window import Piece, Window
+from feedline.consumer.window import Piece
 from feedline.protocol.address import Address
 from feedline.protocol.arena import ArenaReader, attach
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError
+from feedline.protocol.holder import shares_memory
 from feedline.protocol.keys import Key
 from feedline.protocol.limits import FETCH_SILENCE_S, PREFETCH_BYTES
 from feedline.protocol.link import Loop, LoopThread
@@ -36,15 +38,10 @@ class ServedFeed:
 
     def __init__(self, broker: Address, key: Key | Path, hello: ReaderHello, prefetch: int | None) -> None:
         self._broker, self._key, self._pid, self._together = broker, key, os.getpid(), hello.together
-        self._window = Window(hello, prefetch, BufferPool().empty)
+        self._window = LiveWindow(hello, prefetch, BufferPool().empty)
         self._lock = threading.RLock()  # Over the window.
         self._news = threading.Lock()  # Released when there may be something new for the trainer.
-        self._shared_memory = os.environ.get("FEEDLINE_SHARED_MEMORY", "1").strip().lower() not in (
-            "0",
-            "false",
-            "no",
-            "off",
-        )
+        self._shared_memory = shares_memory()
         self._arenas: dict[int, ArenaReader] = {}
         self._connections: dict[int, Connection] = {}
         self._unreached: dict[int, tuple[float, str]] = {}  # By holder: the patience for the next try, and the reason.
@@ -102,7 +99,7 @@ class ServedFeed:
 
     def stats(self) -> dict[str, Any]:
         ready = sum(block.steps for block in tuple(self._window.ready) if not block.begun)
-        return {"batches_ready": ready, "producers": len(self._window.holders), **self._bytes}
+        return {"batches_ready": ready, "producers": len(self._window.holders), **self._bytes, **self._window.stats()}
 
     def fail(self, error: FeedlineError) -> None:
         """From any thread."""

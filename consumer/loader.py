@@ -18,7 +18,7 @@ from feedline.consumer.ranks import Ranks, find_ranks
 from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, UsageError, whole_number
 from feedline.protocol.limits import TICK_S
-from feedline.protocol.order import Cursor
+from feedline.protocol.order import NO_PARAMS, Cursor
 from feedline.protocol.stream import StreamInfo
 from feedline.protocol.unpack import Unpacker
 from feedline.protocol.uplink import Wait
@@ -97,6 +97,8 @@ class Loader:
     def set_params(self, **params: Any) -> None:
         """Update `fl.context().params` for this job, from the next epoch to begin."""
         position = self._settled() if self._opened or self._joins else None
+        if position and self._info.live:
+            raise UsageError(_no_params(self._name))
         text = checkpoint.encoded_params(
             {**json.loads(position.next_params if position else self._first.params), **params}
         )
@@ -166,6 +168,9 @@ class Loader:
         if (welcome := feed.welcome()) is None:
             return NOT_YET  # type: ignore[no-any-return]
         info: StreamInfo = welcome.info
+        if info.live and self._first.params != NO_PARAMS:
+            self._first = Cursor(self._first.epoch)
+            raise UsageError(_no_params(self._name))
         if info.whole and (options.batch_size or options.collate_fn):
             raise UsageError(
                 f"{self._name} comes in whole batches, made by bucket, batch(collate_fn=) or a step after batch. "
@@ -182,6 +187,8 @@ class Loader:
 
     def _check_tail(self, cursor: Cursor) -> None:
         length = self._info.order.length
+        if length is None and self._info.live in ("endless", "open"):
+            return  # There are no last rows, or they open the next epoch.
         self._cut.check(None if length is None else length - cursor.row, resumed=cursor.row > 0)
 
     def _position(self) -> Position:
@@ -289,7 +296,7 @@ class Loader:
             if item is not END_OF_EPOCH:
                 left, self._peeked = left and left - 1, False
                 yield item
-            elif at_start:
+            elif at_start and self._info.live in (None, "endless"):
                 raise FeedlineError(
                     f"epoch {epoch} of {self._name} has no batch for this rank, so steps() would never end. "
                     f"The pipeline gives no rows, or too few for {self._cut.ranks} × {self._cut.batch} a step."
@@ -330,6 +337,12 @@ class Pass:
         if item is END_OF_EPOCH:
             raise StopAsyncIteration
         return item
+
+
+def _no_params(name: str) -> str:
+    return (
+        f"set_params can't steer {name}, which is live and shared by all jobs. Set an fl.Variable that its code reads."
+    )
 
 
 def _rank_wait(behind: list[int], epoch: int) -> str:

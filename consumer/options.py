@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any
 
 from feedline.consumer.adapters import FRAMEWORKS
 from feedline.protocol.cut import TAILS
-from feedline.protocol.errors import UsageError, whole_number
+from feedline.protocol.errors import UsageError, check_timeout, whole_number
 
 _LEAST = {"batch_size": 1, "rank": 0, "world_size": 1, "prefetch": 1}
 
@@ -48,8 +47,3 @@ class Options:
         check_timeout(self.timeout)
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
             raise UsageError(f"rank must be below world_size, but it is {self.rank} of {self.world_size}")
-
-
-def check_timeout(timeout: object) -> None:
-    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
-        raise UsageError(f"timeout must be a number of seconds above 0, or None to wait for ever, not {timeout!r}")

@@ -77,7 +77,8 @@ class Position:
 
     def next_epoch(self) -> None:
         finished = self.at_end and self._sought
-        self.move_to(Cursor(self.epoch + 1, self.next_params))
+        following = self._block.following if self._block and self.at_end else None
+        self.move_to(following or Cursor(self.epoch + 1, self.next_params))
         self._sought = finished
 
     def set_params(self, params: str, *, this_epoch: bool) -> None:
@@ -117,6 +118,7 @@ class Position:
         except RowsDisagree as error:
             raise self._unpacker.explain(error, block) from None
         self._index, self._items = self._index + 1, None if copy else items
+        block.handed = self._index
         return item
 
     def _enter(self, block: Block) -> None:

@@ -10,7 +10,9 @@ __version__ = "0.1.0"
 # Each name loads on first use, so that a broker never imports a file reader, nor a worker ZeroMQ.
 _HOMES = {
     "consumer.loader": "Loader",
+    "consumer.replay": "Replay",
     "consumer.subscribe": "subscribe",
+    "consumer.variable": "Variable",
     "embedded": "load",
     "exporting": "export",
     "producer.context": "context",
@@ -29,7 +31,8 @@ _HOMES = {
     "producer.formats.tfrecord": "read_tfrecord",
     "producer.formats.webdataset": "read_webdataset",
     "producer.pipeline": "Pipeline",
-    "producer.sources": "arrays concat indexed mix sharded zip",
+    "producer.sources": "arrays concat indexed live mix sharded zip",
+    "producer.writer": "Writer",
     "protocol.errors": "DataLost FeedlineError Finished Mismatch RemoteError ShapeError Timeout UsageError",
 }
 _MODULES = {name: f"feedline.{home}" for home, names in _HOMES.items() for name in names.split()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -14,6 +15,7 @@ import click
 
 import feedline
 from feedline import daemon
+from feedline.broker.online.service import StoreSettings
 from feedline.broker.server import Broker
 from feedline.export_command import export
 from feedline.producer.supervisor import ProducerSettings, Supervisor
@@ -25,6 +27,7 @@ from feedline.protocol.limits import DEFAULT_PORT, SAMPLE_TIMEOUT_S
 from feedline.protocol.messages import AskStatus, Status
 from feedline.protocol.text import parse_bytes, plain
 from feedline.protocol.uplink import Wait
+from feedline.store_command import remove, store_options
 
 log = logging.getLogger("feedline")
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -108,10 +111,11 @@ def _brokers_key() -> keys.Key:
 @main.command()
 @_bind
 @click.option("--data-port", type=_port, default=0, show_default="any", help="The port for rows that are relayed.")
-def broker(bind: str, data_port: int) -> None:
+@store_options
+def broker(bind: str, data_port: int, store: StoreSettings) -> None:
     """Run a broker, which decides who makes what and tells trainers where it is."""
     with listen(Address.parse(bind)) as listener, daemon.running() as (loop, roles):
-        roles.enter_context(closing(Broker(loop, listener, _brokers_key(), data_port)))
+        roles.enter_context(closing(Broker(loop, listener, _brokers_key(), data_port, store)))
     log.info("stopped")
 
 
@@ -121,6 +125,7 @@ def broker(bind: str, data_port: int) -> None:
 @click.option("--relay", is_flag=True, help="Send rows through the broker, where trainers can't reach this host.")
 def produce(broker: str | None, **settings: Any) -> None:
     """Run pipelines for a broker, as in: feedline produce pipeline.py:train pipeline.py:val"""
+    os.environ["FEEDLINE_BROKER"] = str(broker_address(broker))  # For a Variable or Writer in the pipelines' code.
     with daemon.running() as (loop, roles):
         roles.enter_context(closing(Supervisor(loop, _settings(**settings), broker_address(broker), keys.key_path())))
     log.info("stopped")
@@ -129,10 +134,11 @@ def produce(broker: str | None, **settings: Any) -> None:
 @main.command()
 @_producing
 @_bind
-def serve(bind: str, **settings: Any) -> None:
+@store_options
+def serve(bind: str, store: StoreSettings, **settings: Any) -> None:
     """Run a broker and a producer together."""
     with listen(Address.parse(bind)) as listener, daemon.running() as (loop, roles):
-        daemon.add_both(loop, roles, listener, _brokers_key(), _settings(**settings))
+        daemon.add_both(loop, roles, listener, _brokers_key(), _settings(**settings), store)
     log.info("stopped")
 
 
@@ -169,3 +175,6 @@ def keygen(path: Path | None) -> None:
     if not keys.create_key(path):
         raise FeedlineError(f"{path} already exists. Delete it first if you mean to lock out all who have that key.")
     click.echo(f"Wrote {plain(path)}. Copy it to every machine, and name it in FEEDLINE_KEY_FILE.")
+
+
+main.add_command(remove)

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING
 
 from feedline.broker.server import Broker
 from feedline.producer.supervisor import ProducerSettings, Supervisor
@@ -15,6 +16,9 @@ from feedline.protocol.errors import FeedlineError
 from feedline.protocol.keys import Key
 from feedline.protocol.link import Loop
 from feedline.protocol.memory import allow_many_descriptors
+
+if TYPE_CHECKING:
+    from feedline.broker.online.service import StoreSettings
 
 
 @contextmanager
@@ -28,9 +32,18 @@ def running() -> Iterator[tuple[Loop, ExitStack]]:
         loop.run()
 
 
-def add_both(loop: Loop, roles: ExitStack, listener: socket.socket, key: Key, settings: ProducerSettings) -> Broker:
-    broker = roles.enter_context(closing(Broker(loop, listener, key)))
+def add_both(
+    loop: Loop,
+    roles: ExitStack,
+    listener: socket.socket,
+    key: Key,
+    settings: ProducerSettings,
+    store: StoreSettings | None = None,
+) -> Broker:
+    broker = roles.enter_context(closing(Broker(loop, listener, key, store=store)))
     host = {"0.0.0.0": LOCAL, "::": "::1"}.get(broker.address.host, broker.address.host)
+    if store:  # For a Variable or Writer in the pipelines' code. Under fl.load those reach the user's broker.
+        os.environ["FEEDLINE_BROKER"] = str(Address(host, broker.address.port))
     roles.enter_context(closing(Supervisor(loop, settings, Address(host, broker.address.port), key)))
     return broker
 

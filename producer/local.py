@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from feedline.producer.board import Board
+from feedline.producer.live import LiveMaker, is_endless
 from feedline.producer.maker import Maker, Request, RowMaker
 from feedline.producer.rows import Rows
 from feedline.producer.running import TaskMaker
@@ -23,7 +24,9 @@ _ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belo
 
 
 def maker_for(node: Rows | Tasks, board: Board, *, whole: bool = False) -> Maker:
-    maker = RowMaker(node, board) if isinstance(node, Rows) else TaskMaker(node, board)
+    maker = (
+        RowMaker(node, board) if isinstance(node, Rows) else (LiveMaker if is_endless(node) else TaskMaker)(node, board)
+    )
     maker.whole = whole
     return maker
 

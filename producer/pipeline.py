@@ -11,10 +11,13 @@ from itertools import accumulate, pairwise
 from numbers import Real
 from typing import Any
 
+import msgspec
+
 from feedline.producer import checks, rewrite, steps
 from feedline.producer.column_steps import MapColumns
 from feedline.producer.describe import Description, describe
 from feedline.producer.fingerprint import fingerprint
+from feedline.producer.live import is_endless
 from feedline.producer.local import first_epoch
 from feedline.producer.rows import ColumnMapped, Grouped, Items, Mapped, Rows, Sliced
 from feedline.producer.tasks import Guard, Tasks
@@ -195,6 +198,8 @@ class Pipeline:
         if length is not None and self.limit is not None:
             length = min(length, self.limit)
         limit = self.limit if length is None else length
+        if is_endless(node):  # Any worker can make its next rows.
+            return Order((Phase(1, 1),), plain=True, length=limit, limit=limit)
         return Order(node.phases, length=length, limit=limit, turn=1 if self.whole else TURN_ROWS)
 
     @cached_property
@@ -203,7 +208,8 @@ class Pipeline:
 
     def info(self, name: str) -> StreamInfo:
         python = "{}.{}".format(*sys.version_info)
-        return StreamInfo(name, self.order, self.batch_size, self.pad, self.whole, self._parts, python)
+        info = StreamInfo(name, self.order, self.batch_size, self.pad, self.whole, self._parts, python)
+        return msgspec.structs.replace(info, live="endless") if is_endless(self.node) else info
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, (self.node, self.batch_size, self.pad, self.whole, self.limit)

@@ -13,6 +13,7 @@ from typing import Any
 from feedline.producer import checks, rewrite
 from feedline.producer.calls import holds_columns
 from feedline.producer.joined import Blend, ChainedRows, ChainedTasks, MixedRows, MixedTasks, ZippedRows, ZippedTasks
+from feedline.producer.live import Endless
 from feedline.producer.pipeline import Pipeline
 from feedline.producer.rows import Arrays, Items, Rows, Sampled
 from feedline.producer.steps import Taken
@@ -67,6 +68,11 @@ def sharded(fn: Any, shards: Iterable[Any] | int, *, interleave: int = 4, parall
         shards = whole_number("the count of shards for an IterableDataset", shards)
         fn = TorchShards(fn, shards)
     return _shards(fn, shards, interleave, parallel, blocks=False)
+
+
+def live(fn: Callable[[], Iterable[Any]]) -> Pipeline:
+    """What `fn()` yields, without end: every worker runs it with fresh seeds, and again whenever it returns."""
+    return Pipeline(Endless(checks.function("live", fn), (0,), 1, 1))
 
 
 def sharded_columns(

@@ -145,7 +145,8 @@ class Channel:
         if letter.place:
             if not (self.theirs and self.theirs.holds(letter.place)):
                 raise ProtocolError("a letter's chunk isn't in a mapped arena")
-            return Letter(letter.number, message, Parcel(self.theirs.memory(letter.place), letter.place))
+            memory = self.theirs._memory[letter.place.offset : letter.place.offset + letter.place.size]
+            return Letter(letter.number, message, Parcel(memory, letter.place))
         parcel = self._room(size)
         if not letter.inline:
             self._filling = Letter(letter.number, message, parcel), STAMP.size

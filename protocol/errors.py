@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class FeedlineError(Exception):
@@ -56,3 +56,8 @@ def whole_number(what: str, value: object, least: int = 1, most: int = 2**60) ->
         bounds = f"of at least {least}" if most >= 2**60 else f"from {least} to {most}"
         raise UsageError(f"{what} must be a whole number {bounds}, not {repr(value)[:80]}")
     return int(value)
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
+        raise UsageError(f"timeout must be a number of seconds above 0, or None to wait for ever, not {timeout!r}")

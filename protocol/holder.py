@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import socket
 import struct
 import threading
@@ -100,16 +101,18 @@ class Holder:
             if len(frames) != 2:
                 self._reachable.set()  # The relay has answered a ping.
                 continue
-            route, request = frames[0].bytes, frames[1].buffer
-            try:
-                salt = REQUEST_HEAD.unpack_from(request)[1]
-                fetches = decode_fetches(self._seals("request", salt).open(request, REQUEST_HEAD.size))
-            except (ProtocolError, struct.error) as error:
-                log.debug("ignored a request: %s", error)
-                continue
-            backlog = self._backlogs.setdefault(route, _Backlog())
-            backlog.replies += [self._frames(fetch, self._seals("reply", salt)) for fetch in fetches]
-            self._send(route, backlog)
+            self.answer(frames[0].bytes, frames[1].buffer)
+
+    def answer(self, route: bytes, request: memoryview) -> None:
+        try:
+            salt = REQUEST_HEAD.unpack_from(request)[1]
+            fetches = decode_fetches(self._seals("request", salt).open(request, REQUEST_HEAD.size))
+        except (ProtocolError, struct.error) as error:
+            log.debug("ignored a request: %s", error)
+            return
+        backlog = self._backlogs.setdefault(route, _Backlog())
+        backlog.replies += [self._frames(fetch, self._seals("reply", salt)) for fetch in fetches]
+        self._send(route, backlog)
 
     def _send(self, route: bytes, backlog: _Backlog) -> None:
         """Only a few frames are sealed ahead of the socket, so that a slow or frozen reader costs little memory."""
@@ -158,6 +161,11 @@ class Holder:
             else:
                 return
         yield seal.seal(REPLY_HEAD.pack(fetch.id, 0), encode(Reply()))
+
+
+def shares_memory() -> bool:
+    """Whether to try a holder's arena before its port."""
+    return os.environ.get("FEEDLINE_SHARED_MEMORY", "1").strip().lower() not in ("0", "false", "no", "off")
 
 
 def split_buffers(buffers: list[Array]) -> tuple[list[Array], list[Array]]:

@@ -48,6 +48,8 @@ class Block:
     table: Table = field(default_factory=lambda: NO_ROWS)
     begun: bool = False  # Set by the loader when it takes the block,
     used: bool = False  # and when it is done with it.
+    handed: int = 0  # Steps that the trainer has had.
+    following: Cursor | None = None  # Where the next epoch of a live stream begins.
 
     @property
     def steps(self) -> int:

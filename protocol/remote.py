@@ -15,10 +15,11 @@ import numpy as np
 
 from feedline.protocol import calls as c
 from feedline.protocol.address import Address
-from feedline.protocol.arena import Door, attach, shares_memory
+from feedline.protocol.arena import Door, attach
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.channel import Channel, Letter
 from feedline.protocol.errors import FeedlineError, ProtocolError, UsageError
+from feedline.protocol.holder import shares_memory
 from feedline.protocol.keys import key_path, random_id
 from feedline.protocol.limits import FETCH_SILENCE_S, TICK_S
 from feedline.protocol.link import DataClient, Loop, LoopThread
