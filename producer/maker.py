@@ -49,7 +49,9 @@ class Maker:
         self.board = board
         self.packer = Packer()
         self.whole = False  # Whether rows are whole batches.
-        self._kept = kept_generators([(traits.order, traits.code) for traits in (n.traits() for n in node.walk())])
+        # Generators are seeded by their place in this list. Maps come last, so adding one moves no other step's.
+        parts = sorted((part.traits() for part in node.walk()), key=lambda traits: not traits.reorders)
+        self._kept = list({id(one): one for t in parts for one in kept_generators((t.order, t.code))}.values())
         self.dice = Dice(self._kept)
         seeds = (getattr(getattr(part, "blend", part), "seed", None) for part in node.walk())
         self.seed = derive(*(seed for seed in seeds if seed is not None))

@@ -6,10 +6,10 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice
+from itertools import count
 from marshal import dumps
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from feedline.producer.board import READS, Board
 from feedline.producer.calls import name_of, reader_columns
-from feedline.producer.context import Dice, derive
+from feedline.producer.context import Dice, context, derive
 from feedline.producer.digest import SMALL_BYTES, digest
 from feedline.producer.node import Node, Traits, failure_of
 from feedline.producer.permutation import permute
@@ -301,27 +301,23 @@ def _apart(items: Iterator[T], trail: Trail, copy: Callable[[T], T]) -> Iterator
 
 @dataclass(eq=False)
 class TorchShards:
-    """Runs a torch IterableDataset as one of `count` DataLoader workers would."""
+    """Runs a torch IterableDataset as one of `count` DataLoader workers would: on its own copy, with a new seed."""
 
     dataset: Any
     count: int
 
-    @contextmanager
-    def _as_worker(self, shard: int) -> Iterator[None]:
-        worker: Any = sys.modules["torch.utils.data._utils.worker"]
-        outer = worker._worker_info
-        worker._worker_info = worker.WorkerInfo(id=shard, num_workers=self.count, seed=shard, dataset=self.dataset)
-        try:
-            yield
-        finally:
-            worker._worker_info = outer
-
     def __call__(self, shard: int) -> Iterator[Sample]:
-        with self._as_worker(shard):
-            rows = iter(self.dataset)
+        worker: Any = sys.modules["torch.utils.data._utils.worker"]
+        dataset, seed = shallow_copy(self.dataset), derive(context().epoch) >> 33
+        info = worker.WorkerInfo(id=shard, num_workers=self.count, seed=seed + shard, dataset=dataset)
+        rows: Iterator[Sample] | None = None
         while True:
-            with self._as_worker(shard):
-                row = list(islice(rows, 1))
-            if not row:
+            outer, worker._worker_info = worker._worker_info, info
+            try:
+                rows = iter(dataset) if rows is None else rows
+                row = next(rows, _NOTHING)  # Not islice, which would call `__iter__` again.
+            finally:
+                worker._worker_info = outer
+            if row is _NOTHING:
                 return
-            yield row[0]
+            yield row

@@ -229,6 +229,13 @@ def test_fixing_a_map_changes_only_the_values():
         assert resumed(start.map(lambda row: row - 1).shuffle(buffer=9), state) == [row - 2 for row in rest]
 
 
+def test_a_map_with_a_generator_of_its_own_leaves_the_sources_alone():
+    deep, shallow = {"generators": [random.Random()]}, random.Random()
+    source = fl.sharded(lambda _: [row for row in range(200) if deep["generators"][0].random() < 0.5], 1)
+    state, rest = saved_and_rest(source)
+    assert resumed(source.map(lambda row: row + int(shallow.random())), state) == rest
+
+
 def above(least):
     return lambda row: row > least
 

@@ -47,6 +47,20 @@ def test_an_iterable_dataset_sees_its_shard():
     assert list(pipeline) == [(row % 3, row, True) for row in range(10)]
 
 
+class OwnIterator(data.IterableDataset):
+    def __iter__(self):
+        self.rows = iter(range(data.get_worker_info().id, 40, 4))
+        return self
+
+    def __next__(self):
+        return next(self.rows), data.get_worker_info().seed
+
+
+def test_each_shard_has_its_own_copy_of_an_iterable_dataset_and_a_new_seed_each_epoch():
+    first, second = epochs(fl.sharded(OwnIterator(), 4, parallel=1), 2)
+    assert [row for row, _ in first] == list(range(40)) and len({seed for _, seed in first + second}) == 8
+
+
 @pytest.mark.parametrize("generator", [None, torch.Generator().manual_seed(3)])
 def test_a_weighted_sampler_draws_anew_each_epoch_and_the_same_each_run(generator):
     pipeline = fl.indexed(range(3), sampler=data.WeightedRandomSampler([0, 1, 3], 2000, generator=generator))
