@@ -29,7 +29,18 @@ MAX_UNZIPPED_BYTES = 1 << 30  # A gzipped member is unpacked in memory.
 Sample = dict[str, Any]
 
 
+@functools.lru_cache(maxsize=4096)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Parsing a header takes longer than reading a small array, and most are alike."""
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+
+
 def _load_arrays(data: bytes) -> Any:
+    if data.startswith(np.lib.format.magic(1, 0)):
+        start = 10 + int.from_bytes(data[8:10], "little")
+        shape, fortran, dtype = _npy_header(data[8:start])
+        # frombuffer refuses objects.
+        return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C").copy()
     loaded = np.load(io.BytesIO(data), allow_pickle=False)
     return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
 

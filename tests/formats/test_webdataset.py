@@ -54,13 +54,13 @@ def test_members_are_decoded_by_extension(read):
         "cls": b"7\n",
         "txt.gz": gzip.compress("é".encode()),
         "json": b'{"a": 1}',
-        "npy": saved(lambda file: np.save(file, np.arange(2))),
+        "npy": saved(lambda file: np.save(file, np.arange(4).reshape(2, 2).T)),
         "pkl": pickle.dumps(1),
     }
     others = [("README", b""), ("set.v2/._0.jpg", b""), ("__meta__/a.json", b"")]
     (row,) = read([(f"set.v2/0.{name}", data) for name, data in members.items()] + others)
     arrays = [np.asarray(row.pop(name)).tolist() for name in ("jpg", "seg.png", "npy")]
-    assert arrays == [[[[128] * 3] * 2], [[0, 7]], [0, 1]]
+    assert arrays == [[[[128] * 3] * 2], [[0, 7]], [[0, 2], [1, 3]]]
     assert row == {"__key__": "set.v2/0", "cls": 7, "txt.gz": "é", "json": {"a": 1}, "pkl": members["pkl"]}
 
 
