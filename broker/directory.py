@@ -11,7 +11,7 @@ from msgspec import Raw
 from feedline.broker.peers import Producer, Reader
 from feedline.protocol.limits import MIB, SPARE_S
 from feedline.protocol.messages import Advice, Chunk, Drop, Forget, Gone, Offer, Refused, Working, encode
-from feedline.protocol.order import Extent, Failure, LaneId, params_id
+from feedline.protocol.order import Extent, Failure, LaneId, marks_differ, params_id
 from feedline.protocol.plan import unrepeatable
 from feedline.protocol.stream import StreamInfo
 
@@ -296,7 +296,7 @@ class Lane:
         ranks that each saw only one of the makings."""
         ended = extent.last
         for row, (mark, last) in self.marks.items():
-            differs = extent.start <= row <= extent.stop and extent.mark(row) != mark
+            differs = extent.start <= row <= extent.stop and marks_differ(extent.mark(row), mark)
             if (
                 differs
                 or (last and extent.stop > row)

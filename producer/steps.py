@@ -17,11 +17,12 @@ import numpy as np
 
 from feedline.producer.calls import name_of, on_field
 from feedline.producer.context import Context, context, switch
+from feedline.producer.digest import digest
 from feedline.producer.node import Blamed, Traits
-from feedline.producer.tasks import Guard, Shards, Tasks, Trail
+from feedline.producer.tasks import Guard, Ranges, Shards, Tasks, Trail
 from feedline.protocol.batch import RowsDisagree, collate
 from feedline.protocol.errors import UsageError
-from feedline.protocol.order import Phase
+from feedline.protocol.order import GIVEN_SHIFT, YIELDED_SHIFT, Phase
 from feedline.protocol.values import Sample, kind_of, snapshot
 
 T = TypeVar("T")
@@ -102,7 +103,31 @@ class Filter(Step):
 
 
 @dataclass(eq=False)
-class FlatMap(Step):
+class Expanding(Step):
+    """A step that may give its rows in another order each time, which only their content shows."""
+
+    def given(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        samples = self.source.private(task, epoch, trail)
+        return _digested(samples, trail) if _is_remapped(self.source) else samples
+
+
+def _is_remapped(node: Tasks) -> bool:
+    """Whether its rows may have other content while the trail's other digests stay the same."""
+    if isinstance(node, Expanding | Shards):
+        return False
+    return isinstance(node, Ranges) or node.traits().code is not None or any(map(_is_remapped, node.inputs))
+
+
+def _digested(samples: Iterator[Sample], trail: Trail) -> Iterator[Sample]:
+    content = 0
+    for sample in samples:
+        content = digest(sample, content)
+        trail.digest += content << GIVEN_SHIFT
+        yield sample
+
+
+@dataclass(eq=False)
+class FlatMap(Expanding):
     fn: Callable[[Any], Iterable[Any]]
     guard: Guard | None = None
 
@@ -110,32 +135,32 @@ class FlatMap(Step):
         return Traits(f"flat_map({name_of(self.fn)})", self.fn)
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        own, crc = context().branch(), 0
-        for sample in self.source.private(task, epoch, trail):
+        own, crc, content = context().branch(), 0, 0
+        for sample in self.given(task, epoch, trail):
             crc = crc32(b"-", crc)
             try:
                 for result in _run_in(own, _yielded(self.fn, sample, "flat_map")):
-                    crc = crc32(b"+", crc)
-                    trail.digest += crc
+                    crc, content = crc32(b"+", crc), digest(result, content)
+                    trail.digest += crc + (content << YIELDED_SHIFT)
                     yield result
             except Exception as error:
                 trail.excuse(self.guard, error)
 
 
 @dataclass(eq=False)
-class Apply(Step):
+class Apply(Expanding):
     fn: Callable[[Iterator[Any]], Iterable[Any]]
 
     def traits(self) -> Traits:
         return Traits(f"apply({name_of(self.fn)})", self.fn)
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        outer, crc, failures = context(), 0, []
+        outer, crc, content, failures = context(), 0, 0, []
 
         def taken() -> Iterator[Sample]:
             nonlocal crc
             try:
-                for sample in _run_in(outer, self.source.private(task, epoch, trail)):
+                for sample in _run_in(outer, self.given(task, epoch, trail)):
                     crc = crc32(b"-", crc)
                     yield sample
             except Exception as error:
@@ -143,8 +168,8 @@ class Apply(Step):
                 raise
 
         for result in _run_in(outer.branch(), _yielded(self.fn, taken(), "apply")):
-            crc = crc32(b"+", crc)
-            trail.digest += crc
+            crc, content = crc32(b"+", crc), digest(result, content)
+            trail.digest += crc + (content << YIELDED_SHIFT)
             yield result
         if failures:  # `fn` caught it, and took the dead iterator for the task's end.
             raise failures[0]

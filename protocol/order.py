@@ -20,8 +20,11 @@ from feedline.protocol.limits import MAX_PARALLEL, MAX_ROWS, TURN_ROWS
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2 * MAX_ROWS)]
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2 * MAX_ROWS)]
-MARK_BYTES = 4
-Mark: TypeAlias = Annotated[int, Meta(ge=0, lt=256**MARK_BYTES)]
+MARK_BYTES = 8
+Mark: TypeAlias = Annotated[int, Meta(ge=0, lt=2**52)]
+# A task's digest is three sums in one integer: of the rows read and kept, and of what flat_map and apply yielded and
+# were given.
+YIELDED_SHIFT, GIVEN_SHIFT = 128, 256
 NO_PARAMS = "{}"
 
 
@@ -34,6 +37,18 @@ class LaneId(NamedTuple):
 @lru_cache(maxsize=64)
 def params_id(params: str) -> int:
     return 0 if params == NO_PARAMS else int.from_bytes(hashlib.sha256(params.encode()).digest()[:7], "little")
+
+
+def make_mark(digest: int) -> int:
+    """From a task's digest so far. It has 52 bits, so that any JSON reader keeps it."""
+    if digest >> YIELDED_SHIFT:
+        return (digest ^ digest >> YIELDED_SHIFT << 20) & 0xFFFFFFFF | (digest >> GIVEN_SHIFT & 0xFFFFF) << 32
+    return digest & 0xFFFFFFFF
+
+
+def marks_differ(one: int, other: int) -> bool:
+    """What steps yielded counts only if they were given the same, since a map before them may be edited or unseeded."""
+    return one != other and (one >> 32 == other >> 32 or (one ^ other) & 0xFFFFF != 0)
 
 
 class Phase(Struct, frozen=True, array_like=True):

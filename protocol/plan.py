@@ -13,7 +13,7 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import FeedlineError, Mismatch, UsageError
 from feedline.protocol.limits import BLOCK_BYTES, KIB, MARK_ROWS, MAX_BLOCK_STEPS, MAX_RANGES
-from feedline.protocol.order import MARK_BYTES, Cursor, Extent, LaneId, Order, Run, Skip, Walk, params_id
+from feedline.protocol.order import MARK_BYTES, Cursor, Extent, LaneId, Order, Run, Skip, Walk, marks_differ, params_id
 from feedline.protocol.table import NO_ROWS, Selection, Table
 
 _RUN_BYTES = 128 * KIB  # Turns this big are fetched one by one, which saves putting their rows in order afterwards.
@@ -232,7 +232,8 @@ def contradicts(old: Extent, new: Extent) -> bool:
     if not (old.marks and new.marks):
         return False
     start, stop = max(old.start, new.start), min(old.stop, new.stop)
-    if start <= stop and old.marks_between(start, stop) != new.marks_between(start, stop):
+    same = start > stop or old.marks_between(start, stop) == new.marks_between(start, stop)
+    if not same and any(marks_differ(old.mark(row), new.mark(row)) for row in range(start, stop + 1)):
         return True
     return (old.last and new.stop > old.stop) or (new.last and new.stop < old.stop)
 

@@ -206,7 +206,7 @@ def states(seed):
     cursor = saved.cursor
     planner = Planner(stream.info.order, Cut(2, 2), cursor, saved.next_params)
     for task in range(len(stream.task_rows)):
-        extent = Extent(0, 20, last=not stream.plain, marks=bytes(0 if stream.plain else 21 * 4))
+        extent = Extent(0, 20, last=not stream.plain, marks=bytes(0 if stream.plain else 21 * 8))
         planner.learn(LaneId(params_id(cursor.params), cursor.epoch, task), extent)
     encode(list(planner.ahead(100, 10, cursor.epoch + 1)))
     if block := planner.next_block(4):

@@ -279,6 +279,8 @@ def test_a_shard_that_does_not_repeat_is_named_on_every_rank(cluster):
         lambda rows, chance: rows.flat_map(lambda row: [row] * chance(row)),
         lambda rows, chance: rows.apply(lambda rows: filter(chance, rows)),
         lambda rows, chance: rows.bucket(chance, [0], size=4),
+        lambda rows, chance: rows.apply(lambda rows: sorted(rows, key=chance)),
+        lambda rows, chance: rows.map(abs).flat_map(lambda row: sorted([row, -row], key=chance)),
     ],
 )
 def test_a_step_that_does_not_repeat_is_a_mismatch_on_resuming(step):
@@ -290,8 +292,10 @@ def test_a_step_that_does_not_repeat_is_a_mismatch_on_resuming(step):
         list(second)
 
 
-def test_unseeded_augmentation_in_a_map_never_fails_a_job():
-    pipeline = shards_of(90, 90).map(lambda row: row + random.SystemRandom().random()).shuffle(buffer=20).batch(10)
+@pytest.mark.parametrize("then", [lambda rows: rows, lambda rows: rows.apply(iter).flat_map(lambda row: [row])])
+def test_unseeded_augmentation_in_a_map_never_fails_a_job(then):
+    augmented = shards_of(90, 90).map(lambda row: row + random.SystemRandom().random())
+    pipeline = then(augmented).shuffle(buffer=20).batch(10)
     first, second = fl.load(pipeline, workers=0), fl.load(pipeline, workers=0)
     list(first.steps(5))
     second.load_state_dict(first.state_dict())

@@ -220,7 +220,7 @@ def test_adding_or_removing_a_map_never_voids_a_state(source, step):
     for add in (lambda p: p.map(noisy), lambda p: p.map_batches(noisy, size=7)):
         for edited in (then(add(start)), add(then(start))):
             assert resumed(edited, state) == rest
-            assert saved_and_rest(edited)[0] == state
+            assert resumed(then(start), saved_and_rest(edited)[0]) == rest
 
 
 def test_fixing_a_map_changes_only_the_values():
