@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable
-from itertools import chain, count
+from itertools import chain, count, takewhile
 
 from feedline.broker import sizing
 from feedline.broker.directory import Entry, Lane, Range, Stream
@@ -16,6 +16,7 @@ from feedline.broker.peers import Producer, Reader
 from feedline.protocol.limits import CHUNK_S, LEASES_PER_WORKER
 from feedline.protocol.messages import Cancel, Lease
 
+_OVERDUE_S = 2.0  # A lease this old may hang, and no longer keeps other streams from its producer.
 _QUICK_REPLAY_S = 1.0  # A generator moves to a less busy producer only if catching up there takes less.
 
 
@@ -28,7 +29,7 @@ class Demand:
         """Lease for the reader that has been served least, again and again, until nothing more can be."""
         queue: list[tuple[float, int, Reader]] = []
         for stream in streams:
-            if stream.hungry and now >= stream.settles_at and any(free_slots(p, 2) for p in stream.producers):
+            if stream.hungry and now >= stream.settles_at and any(_takes(p, stream, now, 2) for p in stream.producers):
                 for reader in stream.hungry:
                     reader.served_s = max(reader.served_s, self._served_s - 8 * CHUNK_S)
                     queue.append((reader.served_s, len(queue), reader))
@@ -58,7 +59,9 @@ class Demand:
                 if self._lease(wish, _earliest_nearby(wish.lane, row), now, urgent=False):
                     return True
                 sated = False
-                if reader.stream.info.order.plain or not any(free_slots(p, 2) for p in reader.stream.producers):
+                if reader.stream.info.order.plain or not any(
+                    _takes(p, reader.stream, now, 2) for p in reader.stream.producers
+                ):
                     break
         if sated:
             del reader.stream.hungry[reader]
@@ -71,7 +74,7 @@ class Demand:
             suspended = max((at for at in lane.generators if at <= row), default=None)
             if any(entry.chunk is None for entry in lane.overlapping(suspended or 0, row)):
                 return False  # The generator nearest to the row is at work.
-        for producer in _candidates(lane, suspended):
+        for producer in _candidates(lane, suspended, now):
             stop = row + sizing.chunk_rows(stream, producer)
             stop = min(stop + -stop % order.grain, lane.next_start(row) or stop + order.grain)
             if order.limit is not None and row < order.limit:
@@ -82,7 +85,7 @@ class Demand:
             producer.cramped |= urgent  # Or prefetching would take each bit of room as it came free.
         else:
             return False
-        entry = Entry(lane, row, stop, producer, size, next(self._lease_ids))
+        entry = Entry(lane, row, stop, producer, size, next(self._lease_ids), leased_at=now)
         if suspended is not None:
             if lane.generators[suspended] is producer:
                 lane.resume(suspended)
@@ -109,6 +112,14 @@ def free_slots(producer: Producer, stretch: int = 1) -> bool:
     return producer.at is not None and len(producer.leases) < stretch * LEASES_PER_WORKER * producer.hello.workers
 
 
+def _takes(producer: Producer, stream: Stream, now: float, stretch: int = 1) -> bool:
+    if (free := free_slots(producer, stretch)) or len(producer.streams) == 1:
+        return free
+    overdue = takewhile(lambda entry: now - entry.leased_at > _OVERDUE_S, producer.leases.values())
+    others = sum(entry.lane.stream is not stream for entry in overdue)
+    return others > 0 and len(producer.leases) - others < stretch * LEASES_PER_WORKER * producer.hello.workers
+
+
 def _movable(lane: Lane, row: int, producer: Producer) -> bool:
     return len(lane.generators) <= 1 and row * producer.streams[lane.stream].row_s < _QUICK_REPLAY_S
 
@@ -121,10 +132,10 @@ def _earliest_nearby(lane: Lane, row: int) -> int:
     return min([row, *(gap for gap in gaps if gap is not None)])
 
 
-def _candidates(lane: Lane, suspended: int | None) -> list[Producer]:
+def _candidates(lane: Lane, suspended: int | None, now: float) -> list[Producer]:
     """Producers that could take the lease, best first. A faster one frees its slots sooner, and so gets more."""
     stream = lane.stream
-    free = [producer for producer in stream.producers if free_slots(producer)]
+    free = [producer for producer in stream.producers if _takes(producer, stream, now)]
     if stream.info.order.plain:
         return sorted(free, key=lambda producer: len(producer.leases) / producer.hello.workers)
     slowest = max(producer.streams[stream].row_s for producer in stream.producers) or 1.0
@@ -139,7 +150,7 @@ def _candidates(lane: Lane, suspended: int | None) -> list[Producer]:
     owner = lane.generators[suspended]
     idle = [other for other in free if 2 * load(other) <= load(owner, 0) and _movable(lane, suspended, other)]
     # The owner gets more slots, since a lease that waits for one worker's generator does nothing for the others.
-    return idle + [owner] * free_slots(owner, 2)
+    return idle + [owner] * _takes(owner, stream, now, 2)
 
 
 def _evict_one(producer: Producer, now: float, *, urgent: bool) -> bool:

@@ -87,6 +87,7 @@ class Entry:
     wanted_by: dict[Range, None] = field(default_factory=dict)
     spare_since: float | None = None
     working: Working | None = None
+    leased_at: float = 0.0
 
     @property
     def pinned(self) -> bool:

@@ -21,6 +21,7 @@ from feedline.protocol.link import Loop
 from feedline.protocol.memory import shared_file
 from feedline.protocol.messages import Working
 from feedline.protocol.stream import StreamInfo
+from feedline.protocol.text import plain
 
 log = logging.getLogger("feedline")
 _MOST_FALSE_STARTS = 10  # Deaths in a row before the pipelines had loaded.
@@ -157,6 +158,9 @@ class Crew:
         if host is None:
             return
         os.kill(self._zygote.pid, signal.SIGCONT)  # Frozen, it could neither report a death nor start a worker.
+        if self._workers and (added := host.add_worker_if_starved()):
+            log.warning("other streams hold every worker; adding one for %s", plain(added.only))
+            self._start(added.number)
         for number, process in self._workers.items():
             worker, progress = host.workers[number], process.board.progress
             if progress != process.progress or not worker.jobs or worker.stalled:

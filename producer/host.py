@@ -16,6 +16,8 @@ from feedline.protocol.space import Space
 from feedline.protocol.text import show_bytes
 
 _MOST_DEATHS = 10  # On one lease, wherever in it they were.
+_TICKS_BEHIND_ANOTHER = 4  # A lease that has waited so long for another stream's sample goes to another worker,
+_TICKS_TO_REPLAY = 40  # or so long, if its generator would be slow to replay there.
 _TICKS_TO_FINISH = 3  # How long a new session waits for work from the last, so that its generators are reported.
 
 
@@ -35,6 +37,7 @@ class Job:
     current: bool = True  # Whether the broker of this session knows of it.
     short: bool = False  # Whether the broker has been asked for room.
     made: bool = False  # Whether its worker has made the rows, which may still lack a slot.
+    ticks_queued: int = 0
     deaths: list[Death] = field(default_factory=list)
     fatal: tuple[int, Failure] | None = None
 
@@ -45,6 +48,7 @@ class Worker:
     ready: bool = False
     jobs: deque[Job] = field(default_factory=deque)  # The first is being made.
     generators: int = 0
+    only: str | None = None  # The stream that it was added for, when other streams held all the workers.
 
     @property
     def stalled(self) -> bool:
@@ -112,6 +116,16 @@ class Host:
 
     def tick(self) -> None:
         self._patience -= 1
+        for job in self.queue:
+            job.ticks_queued += 1
+
+    def add_worker_if_starved(self) -> Worker | None:
+        """For a stream that waits while other streams' samples, which may hang, hold every worker."""
+        for stream in {job.lease.stream for job in self.queue if job.ticks_queued >= _TICKS_BEHIND_ANOTHER}:
+            if all(w.jobs and w.jobs[0].lease.stream != stream for w in self.workers if w.only in (None, stream)):
+                self.workers.append(Worker(len(self.workers), only=stream))
+                return self.workers[-1]
+        return None
 
     def _cancel(self, lease: int) -> None:
         for job in [job for job in self.queue if job.lease.id == lease]:
@@ -287,7 +301,12 @@ class Host:
             # A second job waits in the worker's pipe, but never behind another stream's, which might hang.
             behind = worker.jobs[0] if worker.jobs else None
             follows = behind is None or (behind.lease.stream == lease.stream and not behind.deaths)
-            return worker.ready and len(worker.jobs) < LEASES_PER_WORKER and follows
+            return (
+                worker.ready
+                and len(worker.jobs) < LEASES_PER_WORKER
+                and follows
+                and worker.only in (None, lease.stream)
+            )
 
         free = filter(can_take, self.workers)
         if lease.stream in self._plain:
@@ -297,8 +316,10 @@ class Host:
         if nearest is None:
             return min(free, key=lambda worker: (bool(worker.jobs), worker.generators), default=None)
         owner = rows[nearest]
-        idle = next((w for w in free if not w.jobs and w.generators + 2 <= owner.generators), None)
-        if idle and lease.movable and owner.jobs and all(other.lease.lane != lease.lane for other in owner.jobs):
+        patience = _TICKS_BEHIND_ANOTHER if lease.movable else _TICKS_TO_REPLAY
+        held_up = job.ticks_queued >= patience and owner.jobs and owner.jobs[0].lease.stream != lease.stream
+        idle = next((w for w in free if not w.jobs and (held_up or w.generators + 2 <= owner.generators)), None)
+        if idle and (held_up or (lease.movable and owner.jobs and all(j.lease.lane != lease.lane for j in owner.jobs))):
             self._close(lease.stream, lease.lane, nearest)
             return idle
         return owner if can_take(owner) else None

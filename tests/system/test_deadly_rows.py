@@ -5,7 +5,8 @@ import os
 import time
 
 import pytest
-from faults import indexed_rows, oracle, take
+from cluster import wait_until
+from faults import generated_rows, indexed_rows, oracle, take
 
 import feedline as fl
 
@@ -84,3 +85,18 @@ def test_slow_samples_are_timed_one_by_one(cluster):
     producer = cluster.produce("--sample-timeout", 0.6, train=pipeline)
     assert take(cluster.subscribe("train"), 1) == [[11]]
     assert "hung" not in producer.log
+
+
+@pytest.mark.parametrize("pipeline", [indexed_rows(), generated_rows()], ids=["indexed", "generated"])
+def test_other_streams_go_on_while_one_hangs_every_worker(cluster, tmp_path, pipeline):
+    def hang(row):
+        (tmp_path / "hung").touch()
+        time.sleep(1000)
+
+    cluster.produce("--memory", "64KiB", stuck=fl.indexed(range(1000)).map(hang), healthy=pipeline)
+    healthy = cluster.subscribe("healthy", prefetch=2, timeout=20)
+    before = take(healthy, 1)  # Its generators are now in the worker that will hang.
+    with pytest.raises(fl.Timeout):
+        take(cluster.subscribe("stuck", timeout=0.5), 1)
+    wait_until((tmp_path / "hung").exists)
+    assert before + take(healthy, 400) == oracle(pipeline, 401)
