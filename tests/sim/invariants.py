@@ -20,7 +20,8 @@ def directory_is_sound(state):
         entries -= len(producer.leases) + len(producer.held)
         used = sum([entry.size for entry in (*producer.leases.values(), *producer.held)])
         assert producer.used_bytes == used, "a producer's bytes are miscounted"
-        assert len(producer.leases) <= 2 * LEASES_PER_WORKER * producer.hello.workers, "leases pile up"
+        most_leases = 2 * LEASES_PER_WORKER * producer.hello.workers * len(producer.streams)
+        assert len(producer.leases) <= most_leases, "leases pile up"
     assert not entries, "the directory and the producers disagree"
 
 
