@@ -1,0 +1,1 @@
+"""Inputs that Feedline wasn't tuned to, through each of its interfaces, beside DataLoader."""
