@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import socket
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from feedline.broker.relay import set_up_relay
 from feedline.broker.state import BrokerState
@@ -47,6 +47,11 @@ class Broker:
         loop.on_tick.append(self._tick)
         loop.after_round.append(self._flush)
         log.info("broker listening on %s", self.address)
+
+    def status(self) -> dict[str, Any]:
+        """From any thread."""
+        with self._lock:
+            return self.switchboard.state.status()
 
     def _on_news(self) -> None:
         self._changed = True

@@ -9,16 +9,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any
 
 from feedline.broker import report, sizing
 from feedline.broker.demand import Demand, answer_shortages, weigh
 from feedline.broker.directory import Entry, Lane, Range, Stream, trim_spare
 from feedline.broker.jobs import Jobs
+from feedline.broker.monitor import Monitor
 from feedline.broker.online.desk import Desk
 from feedline.broker.peers import Pace, Peer, Producer, Reader
 from feedline.protocol import messages as m
 from feedline.protocol.address import is_loopback
 from feedline.protocol.errors import ProtocolError
+from feedline.protocol.gauges import Pulse, Spent
 from feedline.protocol.limits import HEARTBEAT_S, MAX_ROWS, MAX_STREAMS
 from feedline.protocol.order import LaneId, params_id
 from feedline.protocol.plan import unrepeatable
@@ -26,8 +29,9 @@ from feedline.protocol.text import plain
 
 log = logging.getLogger("feedline")
 FromProducer = m.Serving | m.Made | m.Short | m.Returned | m.Working
+Gauge = Pulse | Spent
 FromReader = m.Want | m.Begun | m.Seek
-Incoming = m.ProducerHello | m.ReaderHello | m.StoreHello | m.AskStatus | m.Bye | FromProducer | FromReader
+Incoming = m.ProducerHello | m.ReaderHello | m.StoreHello | m.AskStatus | m.Bye | FromProducer | FromReader | Gauge
 
 
 class BrokerState:
@@ -39,6 +43,7 @@ class BrokerState:
         self.jobs = Jobs()
         self.replaced: list[Peer] = []  # Sessions to end, because their peer has begun another.
         self._demand = Demand()
+        self.monitor = Monitor(self.streams, self.producers, self.readers)
         self.online = Desk(self.readers, welcome.relay_gate)
 
     def handle(self, peer: Peer, message: m.Message, now: float) -> None:
@@ -53,6 +58,10 @@ class BrokerState:
             self._from_producer(role, message, now)
         elif isinstance(role, Reader) and isinstance(message, m.Begun):
             self.jobs.begin(role, message)
+        elif isinstance(role, Reader) and isinstance(message, Pulse):
+            self.monitor.pulse(role, message)
+        elif isinstance(role, Producer) and isinstance(message, Spent):
+            self.monitor.spent(message)
         elif role is None and isinstance(message, m.ProducerHello):
             self._replace(self.producers.get(message.holder), now)
             peer.role = self.producers[message.holder] = Producer(peer, message, now)
@@ -65,10 +74,12 @@ class BrokerState:
         elif role is None and isinstance(message, m.StoreHello):
             self.online.invite(peer, message)
         elif isinstance(message, m.AskStatus):
-            status = report.status(self.streams, self.producers.values(), self.readers.values())
-            peer.send(m.Status(self.online.add_to(status)))
+            peer.send(m.Status(self.status()))
         else:
             raise ProtocolError(f"a {type(message).__name__} message is out of place")
+
+    def status(self) -> dict[str, Any]:
+        return self.online.add_to(report.status(self.monitor))
 
     def _replace(self, old: Producer | Reader | None, now: float) -> None:
         if old:
@@ -119,6 +130,7 @@ class BrokerState:
         for reader in self.readers.values():
             self._explain(reader)
         self.jobs.tick(now)
+        self.monitor.tick(now)
 
     # Producers.
 
@@ -251,6 +263,7 @@ class BrokerState:
         producer.rows_made += rows
         producer.busy_s += made.seconds
         stream.rows_made += rows
+        self.monitor.made(stream, producer, made)
         stream.measured = True
         if place:
             producer.streams[stream].add(rows, made.seconds)

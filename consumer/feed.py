@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
+from feedline.consumer.meter import Progress
 from feedline.protocol.cut import Cut
 from feedline.protocol.messages import ReaderWelcome
 from feedline.protocol.order import Cursor
@@ -34,6 +36,9 @@ class Feed(Protocol):
 
     def why_waiting(self) -> tuple[str, int]:
         """The reason, and a number that changes when there is progress."""
+
+    def follow(self, progress: Callable[[], Progress]) -> None:
+        """`progress` says where the trainer is, from any thread."""
 
     def stats(self) -> dict[str, Any]: ...
 

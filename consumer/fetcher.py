@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.consumer.live_window import LiveWindow
+from feedline.consumer.meter import Meter, Progress
 from feedline.consumer.ways import Connection, copy_from_arena
 from feedline.consumer.window import Piece
 from feedline.protocol.address import Address
@@ -50,6 +51,7 @@ class ServedFeed:
         self._warned = ""
         self._last_news: object = None
         self._bytes = {"shared_memory_bytes": 0, "network_bytes": 0}
+        self._meter = Meter()
         self._thread = LoopThread("feedline-fetcher", self._set_up, self._notify)
 
     def welcome(self) -> ReaderWelcome | None:
@@ -90,7 +92,11 @@ class ServedFeed:
         return together.behind
 
     def wait(self, seconds: float) -> None:
-        self._news.acquire(timeout=seconds)
+        with self._meter.waiting(fetching=self._window.only_fetching):
+            self._news.acquire(timeout=seconds)
+
+    def follow(self, progress: Callable[[], Progress]) -> None:
+        self._meter.follow(progress)
 
     def why_waiting(self) -> tuple[str, int]:
         trouble = self._uplink.trouble if self._uplink else None
@@ -98,8 +104,11 @@ class ServedFeed:
         return trouble or unreached or self._window.waiting.reason, self._window.progress
 
     def stats(self) -> dict[str, Any]:
-        ready = sum(block.steps for block in tuple(self._window.ready) if not block.begun)
-        return {"batches_ready": ready, "producers": len(self._window.holders), **self._bytes, **self._window.stats()}
+        counts = {"batches_ready": self._batches_ready(), "producers": len(self._window.holders)}
+        return {**counts, **self._bytes, **self._window.stats(), **self._window.verdict.as_stats()}
+
+    def _batches_ready(self) -> int:
+        return sum(block.steps for block in tuple(self._window.ready) if not block.begun)
 
     def fail(self, error: FeedlineError) -> None:
         """From any thread."""
@@ -216,6 +225,7 @@ class ServedFeed:
     def _tick(self) -> None:
         window = self._window
         with self._lock:
+            window.outbox += self._meter.pulses(self._batches_ready(), self._bytes["network_bytes"])
             while self._deferred:
                 window.missed(self._deferred.pop(), "retry")
             for holder, connection in list(self._connections.items()):

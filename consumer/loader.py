@@ -183,6 +183,7 @@ class Loader:
         self._check_tail(Cursor())
         unpacker = Unpacker(self._name, size is not None, info.pad, self._convert, options.collate_fn)
         self._opened = Position(feed, self._cut, unpacker, (welcome.cursor if self._joins else None) or self._first)
+        feed.follow(self._opened.progress)
         return self._opened
 
     def _check_tail(self, cursor: Cursor) -> None:
@@ -200,14 +201,18 @@ class Loader:
         """Calls that each block for a moment. Between them, the wait is logged and timed out."""
         feed, wait = self._connected(), Wait(self._name, self._options.timeout)
         pause_s = min(TICK_S, self._options.timeout or TICK_S)
+
+        def pause() -> None:
+            began = time.monotonic()
+            feed.wait(pause_s)
+            self._wait_s += time.monotonic() - began
+
         while True:
             reason, progress = feed.why_waiting()
             if self._behind is not None:
                 reason, progress = _rank_wait(self._behind, self.epoch), 0
             wait.check(reason, progress)
-            began = time.monotonic()
-            yield lambda: feed.wait(pause_s)
-            self._wait_s += time.monotonic() - began
+            yield pause
 
     def _wait_for(self, attempt: Callable[[], T]) -> T:
         waits = self._waits()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy as duplicate
 from typing import Any
 
 from feedline.consumer.feed import Feed
+from feedline.consumer.meter import Progress
 from feedline.protocol.batch import RowsDisagree
 from feedline.protocol.cut import Cut
 from feedline.protocol.order import Cursor
@@ -56,6 +58,12 @@ class Position:
         block = self._block
         done = block.step_samples[: self._index if self._index < block.steps else None] if block else []
         return self._samples_before + sum(done)
+
+    def progress(self) -> Progress:
+        """From any thread."""
+        now = duplicate(self)
+        row = now._block.start.row + sum(now._block.step_rows[: now._index]) if now._block else now._cursor.row
+        return now.epoch, row, now.step, now.samples
 
     def _go(self, cursor: Cursor, block: Block | None, counts: tuple[int, int] | None = None) -> None:
         """In one update, since a signal handler may save the state, or raise, between any two statements."""

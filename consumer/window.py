@@ -13,6 +13,7 @@ from feedline.protocol import messages as m
 from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, Mismatch
 from feedline.protocol.gather import Gather
+from feedline.protocol.gauges import Verdict
 from feedline.protocol.limits import EPOCHS_AHEAD, MAX_RANGES, PREFETCH_BYTES
 from feedline.protocol.order import Cursor, LaneId, params_id
 from feedline.protocol.plan import Block, Planner, Span, contradicts, unrepeatable, within_chunk
@@ -20,6 +21,7 @@ from feedline.protocol.stream import StreamInfo
 from feedline.protocol.table import Allocator, Selection, Table
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 32  # The one in use is among them.
+_AboutRows = m.HolderAt | m.HolderGone | m.Offer | m.Gone
 
 
 @dataclass(eq=False)
@@ -48,9 +50,7 @@ class Piece:
 
 
 class Window:
-    decode = m.Decoder(
-        m.ReaderWelcome | m.HolderAt | m.HolderGone | m.Offer | m.Gone | m.Advice | m.Waiting | m.Together | m.Refused
-    )
+    decode = m.Decoder(_AboutRows | m.ReaderWelcome | m.Advice | m.Waiting | m.Together | m.Refused | Verdict)
 
     def __init__(self, hello: m.ReaderHello, prefetch: int | None = None, empty: Allocator = np.empty) -> None:
         self._hello, self._prefetch, self._empty = hello, prefetch, empty
@@ -61,6 +61,7 @@ class Window:
         self.error: FeedlineError | None = None  # Comes after the blocks that are ready.
         self.waiting = m.Waiting("the broker to answer")
         self.together = m.Together(-1)
+        self.verdict = Verdict()
         self.prefetch_bytes = PREFETCH_BYTES
         self.finished = 0  # Blocks so far.
         self.progress = 0  # Rises whenever anything moves.
@@ -80,6 +81,11 @@ class Window:
     def info(self) -> StreamInfo:
         assert self.welcome
         return self.welcome.info
+
+    @property
+    def only_fetching(self) -> bool:
+        """Whether all the rows of the next block are made, and on their way. From any thread."""
+        return any(first.flying and not first.waiting for first in tuple(self._filling)[:1])
 
     # From the loader.
 
@@ -156,6 +162,8 @@ class Window:
             self._forget_chunks(message.holder)
         elif isinstance(message, m.ReaderWelcome):
             self._welcomed(message)
+        elif isinstance(message, Verdict):
+            self.verdict = message
         elif isinstance(message, m.Refused):
             self._fail(message.error())
 

@@ -15,6 +15,7 @@ _HOMES = {
     "consumer.variable": "Variable",
     "embedded": "load",
     "exporting": "export",
+    "on_ray": "produce_on_ray",
     "producer.context": "context",
     "producer.formats.audio": "read_audio",
     "producer.formats.csv": "read_csv",

@@ -61,6 +61,9 @@ class InProcessFeed:
     def why_waiting(self) -> tuple[str, int]:
         return "the pipeline, in this process", 0
 
+    def follow(self, progress: object) -> None:
+        """No broker asks."""
+
     def stats(self) -> dict[str, Any]:
         return {}
 

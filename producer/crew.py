@@ -16,6 +16,7 @@ from feedline.producer.board import BOARD_BYTES, Board
 from feedline.producer.host import Death, Host
 from feedline.producer.pipe import Changed, Done, Failed, NeedRoom, Pipe, Ready
 from feedline.protocol.errors import FeedlineError, Mismatch
+from feedline.protocol.gauges import Spent
 from feedline.protocol.limits import DEATHS_FOR_AN_ERROR, MAX_TRACEBACK_CHARS, SILENCE_S
 from feedline.protocol.link import Loop
 from feedline.protocol.memory import shared_file
@@ -106,7 +107,8 @@ class Crew:
         with theirs, suppress(OSError):
             socket.send_fds(self._pipe.socket, [number.to_bytes(4, "little")], [theirs.fileno(), board_fd])
         board = Board(mmap.mmap(board_fd, BOARD_BYTES))
-        self._workers[number] = _Process(Pipe(ours, Ready | Failed | Done | NeedRoom), board_fd, board, self._loop.now)
+        pipe = Pipe(ours, Ready | Failed | Done | NeedRoom | Spent)
+        self._workers[number] = _Process(pipe, board_fd, board, self._loop.now)
         self._loop.watch(ours.fileno(), lambda: self._on_worker(number))
 
     def _on_worker(self, number: int) -> bool:
@@ -122,6 +124,8 @@ class Crew:
                 self._host.done(number, message)
             elif isinstance(message, NeedRoom):
                 self._host.need_room(number, message)
+            elif isinstance(message, Spent):
+                self._host.outbox += [message] * self._host.serving
             else:
                 self._loaded(message)
                 self._false_starts = 0

@@ -19,6 +19,7 @@ from feedline.producer.maker import Maker, Request
 from feedline.producer.node import sendable
 from feedline.producer.pipe import Done, Failed, Grant, Make, NeedRoom, Pipe, Ready, Release
 from feedline.producer.pipeline import Pipeline
+from feedline.producer.sampler import Sampler
 from feedline.protocol.buffers import keep_freed_memory
 from feedline.protocol.chunk import NoRoom, Slot, chunk_bytes
 from feedline.protocol.errors import FeedlineError
@@ -69,11 +70,16 @@ class _Worker:
         self._pipe, self._board = pipe, board
         self._arena = np.frombuffer(mmap.mmap(arena_fd, 0), np.uint8)
         self._makers = {name: maker_for(stream.node, board, whole=stream.whole) for name, stream in streams.items()}
+        self._sampler = Sampler({name: stream.node for name, stream in streams.items()})
 
     def run(self) -> None:
         while order := self._pipe.next():
             if isinstance(order, Make):
+                self._sampler.stream = order.lease.stream
                 self._make(order, self._makers[order.lease.stream])
+                self._sampler.stream = None
+                for spent in self._sampler.due():
+                    self._pipe.send(spent)
             else:
                 self._release(order)
 

@@ -9,6 +9,7 @@ from cluster import Cluster
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: too long for every run; `make soak` runs these")
+    config.addinivalue_line("markers", "deploy: needs Ray, Prometheus, Slurm or validators; `make test-deploy`")
 
 
 @pytest.fixture(scope="session")
