@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
-import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -14,19 +12,17 @@ from typing import Any
 import click
 
 import feedline
-from feedline import daemon
+from feedline import daemon, looking_commands, options
 from feedline.broker.online.service import StoreSettings
 from feedline.broker.server import Broker
 from feedline.export_command import export
+from feedline.logs import log_to_stderr
 from feedline.producer.supervisor import ProducerSettings, Supervisor
 from feedline.protocol import keys
 from feedline.protocol.address import LOCAL, Address, broker_address, listen
-from feedline.protocol.client import ask
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.limits import DEFAULT_PORT, SAMPLE_TIMEOUT_S
-from feedline.protocol.messages import AskStatus, Status
 from feedline.protocol.text import parse_bytes, plain
-from feedline.protocol.uplink import Wait
 from feedline.store_command import remove, store_options
 
 log = logging.getLogger("feedline")
@@ -43,15 +39,20 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(feedline.__version__, prog_name="feedline")
-def main() -> None:
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    envvar="FEEDLINE_LOG_FORMAT",
+    show_envvar=True,
+)
+def main(log_format: str) -> None:
     """Feedline feeds training jobs. Start a broker and producers, in any order, and subscribe from Python."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log_to_stderr(log_format)
 
 
-main.add_command(export)
+for _command in (looking_commands.status, looking_commands.inspect, looking_commands.bench, export, remove):
+    main.add_command(_command)
 
 
 def _all_of(*decorators: _Decorator) -> _Decorator:
@@ -63,24 +64,22 @@ def _all_of(*decorators: _Decorator) -> _Decorator:
     return decorate
 
 
-def _seconds(value: str) -> float:
-    if not float(value) > 0:  # Nor is NaN.
-        raise ValueError(f"{value} isn't a number of seconds above 0")
-    return float(value)
-
-
 _port = click.IntRange(0, 65535)
 _bind = click.option(
     "--bind", default=f"{LOCAL}:{DEFAULT_PORT}", metavar="HOST:PORT", help="0.0.0.0 admits other hosts."
 )
-_broker = click.option("--broker", metavar="HOST:PORT", help=f"[default: FEEDLINE_BROKER, else {LOCAL}:{DEFAULT_PORT}]")
+_metrics = click.option(
+    "--metrics",
+    metavar="HOST:PORT",
+    help="Serve /metrics for Prometheus, and /healthz. They need no key. [default: off]",
+)
 _producing = _all_of(
     click.argument("targets", nargs=-1, required=True, metavar="[NAME=]FILE.py:ATTRIBUTE..."),
     click.option("--workers", type=click.IntRange(1, 4096), help="Processes that run your code. [default: the cores]"),
     click.option("--memory", metavar="SIZE", help="For rows that are made and not yet read. [default: up to 4GiB]"),
     click.option(
         "--sample-timeout",
-        type=_seconds,
+        type=options.seconds,
         metavar="SECONDS",
         default=SAMPLE_TIMEOUT_S,
         help="How long one sample may take before its worker counts as hung.",
@@ -111,17 +110,19 @@ def _brokers_key() -> keys.Key:
 @main.command()
 @_bind
 @click.option("--data-port", type=_port, default=0, show_default="any", help="The port for rows that are relayed.")
+@_metrics
 @store_options
-def broker(bind: str, data_port: int, store: StoreSettings) -> None:
+def broker(bind: str, data_port: int, metrics: str | None, store: StoreSettings) -> None:
     """Run a broker, which decides who makes what and tells trainers where it is."""
     with listen(Address.parse(bind)) as listener, daemon.running() as (loop, roles):
-        roles.enter_context(closing(Broker(loop, listener, _brokers_key(), data_port, store)))
+        started = roles.enter_context(closing(Broker(loop, listener, _brokers_key(), data_port, store)))
+        daemon.add_metrics(loop, roles, started, metrics)
     log.info("stopped")
 
 
 @main.command()
 @_producing
-@_broker
+@options.broker
 @click.option("--relay", is_flag=True, help="Send rows through the broker, where trainers can't reach this host.")
 def produce(broker: str | None, **settings: Any) -> None:
     """Run pipelines for a broker, as in: feedline produce pipeline.py:train pipeline.py:val"""
@@ -134,37 +135,14 @@ def produce(broker: str | None, **settings: Any) -> None:
 @main.command()
 @_producing
 @_bind
+@_metrics
 @store_options
-def serve(bind: str, store: StoreSettings, **settings: Any) -> None:
+def serve(bind: str, metrics: str | None, store: StoreSettings, **settings: Any) -> None:
     """Run a broker and a producer together."""
     with listen(Address.parse(bind)) as listener, daemon.running() as (loop, roles):
-        daemon.add_both(loop, roles, listener, _brokers_key(), _settings(**settings), store)
+        started = daemon.add_both(loop, roles, listener, _brokers_key(), _settings(**settings), store)
+        daemon.add_metrics(loop, roles, started, metrics)
     log.info("stopped")
-
-
-@main.command()
-@_broker
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-@click.option("--watch", is_flag=True, help="Refresh every second.")
-@click.option("--timeout", type=_seconds, default=5.0, metavar="SECONDS", help="How long to wait for the broker.")
-def status(broker: str | None, as_json: bool, watch: bool, timeout: float) -> None:
-    """Show a broker's streams, producers and readers."""
-    from rich.console import Console
-
-    from feedline.status import draw
-
-    console = Console()
-    while True:
-        report = ask(broker_address(broker), keys.key_path(), AskStatus(), Status, Wait("status", timeout)).report
-        if as_json:
-            click.echo(json.dumps(report))
-        else:
-            if watch:
-                console.clear()
-            console.print(draw(report))
-        if not watch:
-            return
-        time.sleep(1)
 
 
 @main.command()
@@ -175,6 +153,3 @@ def keygen(path: Path | None) -> None:
     if not keys.create_key(path):
         raise FeedlineError(f"{path} already exists. Delete it first if you mean to lock out all who have that key.")
     click.echo(f"Wrote {plain(path)}. Copy it to every machine, and name it in FEEDLINE_KEY_FILE.")
-
-
-main.add_command(remove)

@@ -20,6 +20,8 @@ from feedline.protocol.memory import allow_many_descriptors
 if TYPE_CHECKING:
     from feedline.broker.online.service import StoreSettings
 
+METRICS_PORT = 9770
+
 
 @contextmanager
 def running() -> Iterator[tuple[Loop, ExitStack]]:
@@ -46,6 +48,13 @@ def add_both(
         os.environ["FEEDLINE_BROKER"] = str(Address(host, broker.address.port))
     roles.enter_context(closing(Supervisor(loop, settings, Address(host, broker.address.port), key)))
     return broker
+
+
+def add_metrics(loop: Loop, roles: ExitStack, broker: Broker, address: str | None) -> None:
+    if address is not None:
+        from feedline.metrics import MetricsPort
+
+        roles.enter_context(closing(MetricsPort(loop, Address.parse(address, METRICS_PORT), broker.status)))
 
 
 def main(parent: int, pipe_fd: int, listener_fd: int, pipeline_fd: int, workers: int | None) -> None:
