@@ -75,7 +75,7 @@ class Demand:
             if any(entry.chunk is None for entry in lane.overlapping(suspended or 0, row)):
                 return False  # The generator nearest to the row is at work.
         for producer in _candidates(lane, suspended, now):
-            stop = row + sizing.chunk_rows(stream, producer)
+            stop = row + sizing.lease_rows(lane, producer)
             stop = min(stop + -stop % order.grain, lane.next_start(row) or stop + order.grain)
             if order.limit is not None and row < order.limit:
                 stop = min(stop, order.limit)

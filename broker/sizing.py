@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from feedline.broker.directory import Stream
+from feedline.broker.directory import Lane, Stream
 from feedline.broker.peers import Producer
 from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB, RANGE_TASK_ROWS
 from feedline.protocol.messages import Advice
 
 _ALL_LANES_BYTES = 160 * MIB  # A chunk of each open lane. More is slower: memory is dear when first touched.
 _LANE_CHUNKS_AHEAD = 1.5
+_GOLDEN = 0.6180339887  # Its multiples spread evenly between whole numbers.
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
 _CHUNKS_AHEAD = 2.5  # For each worker.
 
@@ -34,6 +35,16 @@ def chunk_rows(stream: Stream, producer: Producer) -> int:
     by_time = CHUNK_S / pace.row_s if pace.row_s else 1
     by_bytes = chunk_bytes(stream, producer) / max(1.0, stream.row_bytes)
     return max(1, int(min(by_time, by_bytes, _GROWTH * pace.most_rows, MAX_CHUNK_ROWS)))
+
+
+def lease_rows(lane: Lane, producer: Producer) -> int:
+    """A step may need every open lane, so their chunks start small, and are uneven so as not to run out together."""
+    stream = lane.stream
+    rows, lanes = chunk_rows(stream, producer), open_lanes(stream)
+    if lanes == 1:
+        return rows
+    rows = min(rows, max(stream.info.order.turn, stream.rows_made // lanes))
+    return rows - int(0.4 * rows * (lane.id.task * _GOLDEN % 1))
 
 
 def slot_bytes(stream: Stream, producer: Producer, rows: int) -> int:

@@ -75,6 +75,13 @@ _CONTEXT_DIE = Die(
 )
 
 
+def _as_lists(state: Any) -> Any:
+    """NumPy restores a Mersenne Twister's key twenty times as fast from a list as from an array."""
+    if "key" in state["state"]:
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
+
+
 def die_for(generator: Any) -> Die | None:
     """How to seed `generator`, if it is one."""
     if generator is random or type(generator) is random.Random:
@@ -85,7 +92,7 @@ def die_for(generator: Any) -> Die | None:
         return Die(
             lambda base, at: seed((base + at * _ODD) & 0xFFFFFFFF),
             generator.random,
-            lambda: generator.get_state(legacy=False),
+            lambda: _as_lists(generator.get_state(legacy=False)),
             generator.set_state,
         )
     if isinstance(generator, np.random.Generator):

@@ -35,13 +35,13 @@ def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -
     """The planner's blocks, filled, epoch after epoch."""
     maker, pool, order = maker_for(node, Board(), whole=whole), BufferPool(), planner.order
     chunks: dict[LaneId, list[tuple[Extent, Table]]] = {}
-    chunk_rows = 1
+    chunk_rows, made = 1, 0
     while not planner.stopped:
         block = planner.next_block(planner.steps_in_a_block())
         if block is None:
             lane, row = planner.blocked_at()
             lanes = min(order.phase_of(lane.task)[0].parallel, order.tasks)
-            rows = max(chunk_rows, planner.cut.full) if order.plain else max(min(chunk_rows, 4 * row), order.turn)
+            rows = max(chunk_rows, planner.cut.full) if order.plain else max(min(chunk_rows, made // lanes), order.turn)
             if planner.row_bytes * planner.cut.full > BLOCK_BYTES / 8 and order.plain:
                 rows -= (row + rows - planner.cursor.row) % planner.cut.full  # So that a step is one chunk.
             if order.limit is not None:
@@ -50,6 +50,7 @@ def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -
             began = time.perf_counter()
             with _ONE_AT_A_TIME, maker.dice.borrowed():
                 extent, table = maker.make(request)
+            made += table.rows
             if table.rows:
                 planner.row_bytes = table.nbytes / table.rows
                 by_time = CHUNK_S * table.rows / (time.perf_counter() - began)

@@ -18,7 +18,8 @@ import numpy as np
 
 from feedline.protocol.dtypes import travels
 from feedline.protocol.limits import KIB, MAX_NESTING
-from feedline.protocol.table import Allocator, Form, Ragged, Table
+from feedline.protocol.table import Allocator, Form, Ragged, Scattered, Table
+from feedline.protocol.tensors import from_torch
 from feedline.protocol.tree import concat, container_form, tabulate
 from feedline.protocol.values import ATOMS, Path, Sample, as_array, canonical, kind_of, size_of
 
@@ -69,7 +70,7 @@ class _Filler:
     def __init__(self, packer: Packer, first: Sample, rows: int, empty: Allocator) -> None:
         self._packer, self._rows, self._empty = packer, rows, empty
         self._filled: list[int] = []
-        self._names: dict[str, Any] = {"filled": self._filled, "canonical": canonical, "as_array": as_array}
+        self._names: dict[str, Any] = {"filled": self._filled, "canonical": canonical}
         self._checks: list[str] = []  # All come first, so that a row is stored whole or not at all.
         self._stores: list[str] = []
         self._paths: list[Path] = [()]
@@ -133,7 +134,8 @@ class _Filler:
         self._checks.append(f"if type(v{n}) is not type{n}: return {n}, v0")
         a = f"v{n}" if type(value) is np.ndarray else f"a{n}"
         if a != f"v{n}":
-            self._checks.append(f"{a} = as_array(v{n}, path{n})")
+            self._checks.append(f"{a} = convert{n}(v{n})")
+            self._names[f"convert{n}"] = from_torch if form.kind == "tensor" else np.asarray
         same = f"{a}.ndim != {len(shape)}" if ragged else f"{a}.shape != shape{n}"
         self._checks.append(f"if {same} or {a}.dtype != dtype{n}: return {n}, v0")
         if not ragged:
@@ -148,9 +150,10 @@ class _Filler:
         self._stores += [f"add{n}({a}.tobytes())", *[f"measure{n}({a}.shape)"] * ragged]
 
         def finish(rows: int) -> Table:
-            data = np.frombuffer(b"".join(blobs), np.uint8).view(dtype)
             if not ragged:
-                return Table(form, [data.reshape(rows, *shape)], rows)
+                return Table(form, [np.frombuffer(b"".join(blobs), np.uint8).view(dtype).reshape(rows, *shape)], rows)
+            flat = Ragged.of_blobs(blobs)
+            data = (flat.joined(self._empty) if isinstance(flat, Scattered) else flat).data.view(dtype)
             column = Ragged(np.array(sizes, np.int64).reshape(rows, -1), data).dense()
             if rows > 8 and not isinstance(column, Ragged):
                 self._packer.ragged.discard(path)

@@ -96,7 +96,14 @@ def _with_default_convert(table: Table, how: _Stacking) -> Iterator[Any]:
 def _refined(table: Table) -> Table:
     if table.form.kind in CONTAINERS:
         return Table.nest(table.form, [_refined(child) for child in table.children()], table.rows)
-    return tabulate(list(map(canonical, samples(table)))) if table.form.kind == "any" else table.copy()
+    if table.form.kind != "any":
+        return table.copy()
+    rows = list(samples(table))
+    return table if _has_none(rows) else tabulate(list(map(canonical, rows)))
+
+
+def _has_none(rows: list[Sample]) -> bool:
+    return type(None) in set(map(type, rows))
 
 
 def _stack(table: Table, how: _Stacking) -> Iterator[Any]:
@@ -208,7 +215,7 @@ def _role(value: Sample) -> str:
 
 def _stack_odd(rows: list[Sample], how: _Stacking) -> Any:
     """One batch of a field whose rows differ in type, dtype or nesting."""
-    roles = list(map(_role, rows))
+    roles = ["none"] if _has_none(rows) else list(map(_role, rows))
     if "none" in roles or "whole" in roles or set(roles) <= {"str", "bytes"}:
         return converted(rows, how.convert) if how.convert else rows
     if set(roles) == {"array"}:

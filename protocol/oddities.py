@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgpack
@@ -16,9 +17,17 @@ from feedline.protocol.values import Sample, as_array, kind_of, named_tuple
 _TUPLE, _NAMED, _ARRAY, _TENSOR, _COMPLEX, _BIG_INTEGER = range(6)
 
 
+def _packer() -> Any:
+    return msgpack.Packer(default=_extension, strict_types=True, unicode_errors="surrogatepass", buf_size=256)
+
+
 def pack(value: Sample) -> bytes:
     """Encode a canonical value."""
-    return msgpack.packb(value, default=_extension, strict_types=True, unicode_errors="surrogatepass")  # type: ignore[no-any-return]
+    return _packer().pack(value)  # type: ignore[no-any-return]
+
+
+def pack_each(values: Iterable[Sample]) -> list[bytes]:
+    return list(map(_packer().pack, values))
 
 
 def _extension(value: Sample) -> Any:
@@ -41,6 +50,11 @@ def unpack(data: bytes) -> Sample:
         return _unpack(data, 0)
     except (ValueError, TypeError, LookupError, OverflowError) as error:
         raise ProtocolError(f"a damaged value: {error!r}") from None
+
+
+def unpack_each(data: bytes, count: int) -> list[Sample]:
+    """`count` values that lie end to end. In one call, as the items of an array."""
+    return unpack(b"\xdd" + count.to_bytes(4, "big") + data)  # type: ignore[no-any-return]
 
 
 def _unpack(data: bytes, depth: int) -> Sample:

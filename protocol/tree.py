@@ -26,6 +26,7 @@ from feedline.protocol.table import (
 )
 from feedline.protocol.tensors import torch_converter
 from feedline.protocol.values import (
+    ATOMS,
     NUMBERS,
     Path,
     Sample,
@@ -57,9 +58,9 @@ def tabulate(values: Sequence[Sample]) -> Table:
     if not values:
         return NO_ROWS
     table = _regular(values) if len(set(map(type, values))) == 1 else None
-    if table is None and {kind_of(value) for value in values} == {"array"}:
+    if table is None and all(kind_of(value) == "array" for value in values):
         table = _arrays("array", list(map(np.asarray, values)))
-    return table or Table(Form("any"), [Ragged.of_blobs(list(map(oddities.pack, values)))], len(values))
+    return table or Table(Form("any"), [Ragged.of_blobs(oddities.pack_each(values))], len(values))
 
 
 def _regular(values: Sequence[Sample]) -> Table | None:
@@ -198,12 +199,11 @@ def samples(table: Table, convert: Convert | None = None) -> Iterator[Sample]:
     if kind in CONTAINERS:
         return nested(table.form, [samples(child, convert) for child in table.children()], table.rows)
     column = table.columns[0]
-    if kind in ("str", "bytes", "any"):
-        blobs = map(np.ndarray.tobytes, Ragged.of(column).flat_rows())
-        if kind == "any":
-            values = map(oddities.unpack, blobs)
-            return values if convert is None else (converted(value, convert) for value in values)
-        return blobs if kind == "bytes" else map(_text, blobs)
+    if kind == "any":
+        values = oddities.unpack_each(Ragged.of(column).data.tobytes(), table.rows)
+        return iter(values) if convert is None else (converted(value, convert) for value in values)
+    if kind in ("str", "bytes"):
+        return iter(strings(kind, Ragged.of(column), 0, table.rows))
     if kind == "python":
         return map(np.ndarray.tolist, column.rows()) if isinstance(column, Ragged) else iter(column.tolist())
     rows: Iterator[Any]
@@ -244,6 +244,8 @@ def _text(blob: bytes) -> str:
 
 def converted(value: Any, convert: Convert) -> Any:
     """`value` with each array and tensor in it put through `convert`."""
+    if type(value) is list and ATOMS.issuperset(map(type, value)):
+        return value
     kind = kind_of(value)
     if kind in ("array", "tensor"):
         return convert(as_array(value))

@@ -153,6 +153,8 @@ def snapshot(value: Any, depth: int = 0) -> Sample:
         return value.copy()
     if cls in ATOMS or depth > MAX_NESTING:
         return value
+    if cls is tuple and len(value) == 2 and type(value[0]) is np.ndarray and type(value[1]) in ATOMS:
+        return value[0].copy(), value[1]  # An array and its label, as most samples are.
     kind = _kind_of_type(cls)
     if kind in ("tuple", "named", "list"):
         if ATOMS.issuperset(map(type, value)):
@@ -196,7 +198,8 @@ def _attributes(value: Any) -> list[str] | None:
 def holds_tensor(value: Sample) -> bool:
     kind = kind_of(value)
     if kind in ("tuple", "named", "list", "dict"):
-        return any(map(holds_tensor, value.values() if kind == "dict" else value))
+        items = value.values() if kind == "dict" else value
+        return not ATOMS.issuperset(map(type, items)) and any(map(holds_tensor, items))
     return kind == "tensor"
 
 
