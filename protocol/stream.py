@@ -53,7 +53,9 @@ class StreamInfo(Struct, frozen=True):
         for ours, theirs in zip_longest(self.parts, other.parts):
             if ours is None or theirs is None or ours.label != theirs.label:
                 return f"it has {theirs.label if theirs else 'nothing'} in place of {ours.label if ours else 'nothing'}"
-            if self.python == other.python and ours != theirs:
+            if self.python != other.python:  # Digests of code can't be compared, so a difference would go unseen.
+                return f"it runs on Python {other.python} in place of {self.python}"
+            if ours != theirs:
                 names = [name for name, digest in theirs.details.items() if name and ours.details.get(name) != digest]
                 return f"the code or data of {ours.label} differs" + (f", in {', '.join(names[:5])}" if names else "")
         if (self.order, self.batch_size, repr(self.pad)) != (other.order, other.batch_size, repr(other.pad)):
