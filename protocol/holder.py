@@ -60,7 +60,7 @@ class Holder:
         self._pool = BufferPool()
         self._backlogs: dict[bytes, _Backlog] = {}  # By reader.
         self._sent: deque[tuple[bytes, _Backlog]] = deque()
-        self._seals = lru_cache(maxsize=4096)(lambda way, salt: Seal(key, way, holder, salt))
+        self._seals = lru_cache(maxsize=256)(lambda way, salt: Seal(key, way, holder, salt))
         self._reachable = threading.Event()
 
     def set_up(self, loop: Loop) -> Callable[[], None]:
