@@ -62,6 +62,8 @@ class LivePlanner(Planner):
     def place(self, cursor: Cursor) -> None:
         self.cursor, self.placed, self._epoch = cursor, True, cursor.epoch
         self.known_to = self.at
+        if self._kind == "endless":  # On one grid, ranks share no row wherever each of them joins.
+            self._move(0, -self.at % self.cut.full)
 
     def rewind(self, cursor: Cursor) -> None:
         self.cursor, self.stopped = cursor, False
@@ -110,8 +112,9 @@ class LivePlanner(Planner):
         whether the epoch ends in it. Without them there is no borrowing from the step before."""
         cut = self.cut
         borrows = self._kind == "declared" and cut.tail == "even" and cut.ranks > 1
-        if left is None:
-            return max(0, self.known_to - self.at - cut.ranks * borrows) // cut.full, []
+        if left is None or isinstance(self._ends.get(self.cursor.epoch), m.Lost):  # Its true end is unknown.
+            rows = self.known_to - self.at if left is None else left
+            return max(0, rows - cut.ranks * borrows) // cut.full, []
         if self._kind == "open":
             return left // cut.full, cut.steps(left % cut.full)[1]
         return cut.steps(left)
@@ -155,8 +158,9 @@ class LivePlanner(Planner):
         last = left is not None and len(sizes) == whole + len(rest)
         over = (left or 0) - sum(sizes) if last and cut.tail == "even" else 0
         last = last and not (over and sizes)  # So that a break at the last batch means the same on every rank.
+        cut_short = isinstance(self._ends.get(self.cursor.epoch), m.Lost)
         error = None if sizes or last else self._error(failed)
-        if self._kind != "open" and not self.cursor.row and left and left < cut.ranks:
+        if self._kind != "open" and not self.cursor.row and left and left < cut.ranks and not cut_short:
             try:
                 cut.check(left, resumed=False)
             except UsageError as refusal:
@@ -184,7 +188,7 @@ class LivePlanner(Planner):
     def _next_epoch(self, block: Block, over: int) -> None:
         end, epoch, at = self._ends.get(self.cursor.epoch), self.cursor.epoch + 1, self.at
         if isinstance(end, m.Lost):
-            self._tally.add("rows_dropped", min(end.start, at) if over else end.start, end.epoch_start)
+            self._tally.add("rows_dropped", at, end.epoch_start)
             epoch, at = end.epoch, end.epoch_start
         elif end and over and self._kind == "open":
             self._tally.add("rows_carried_over", at, at + over)

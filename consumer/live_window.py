@@ -70,7 +70,7 @@ class LiveWindow(Window):
                 same_log = self._held.open and self._held.open[0][2] == message.cursor.open[0][2]
                 if not same_log:
                     self._tally.counted_to, self._tally.raised = 0, set()
-                self._held = self._held if same_log and not self._resuming else message.cursor
+                self._held = self._held if same_log and not self._resuming else planner.cursor
                 self._resuming, self._stop = False, 0
         elif not (planner and isinstance(message, _News)):
             super().handle(message)

@@ -28,7 +28,9 @@ def act(run, seed, index):
                 logits = forward(actor, obs, np.tanh)
                 action = int((logits + rng.gumbel(size=2)).argmax())
                 later, reward, terminated, truncated, _ = env.step(action)
-                steps.append((obs, action, logits[action] - np.logaddexp(*logits), reward, later, terminated, truncated))
+                steps.append(
+                    (obs, action, logits[action] - np.logaddexp(*logits), reward, later, terminated, truncated)
+                )
                 obs = env.reset()[0] if terminated or truncated else later
             seen, actions, log_chances, rewards, later, terminated, truncated = map(np.array, zip(*steps))
             values, later_values = (forward(critic, each, np.tanh)[:, 0] for each in (seen, later))

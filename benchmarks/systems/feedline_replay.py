@@ -32,7 +32,9 @@ def broker() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         address = f"127.0.0.1:{free_port()}"
         os.environ.update(FEEDLINE_KEY_FILE=str(Path(folder, "key")), FEEDLINE_BROKER=address)
-        with subprocess.Popen([sys.executable, "-m", "feedline", "broker", "--bind", address, "--state", folder]) as server:
+        with subprocess.Popen(
+            [sys.executable, "-m", "feedline", "broker", "--bind", address, "--state", folder]
+        ) as server:
             try:
                 yield
             finally:

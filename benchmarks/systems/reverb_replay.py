@@ -55,7 +55,9 @@ def sample(settings: Settings, kind: str) -> float:
             max_in_flight_samples_per_worker=3 * BATCH,
         )
         batches = rows.batch(BATCH).prefetch(2).as_numpy_iterator()
-        return rate(lambda: client.mutate_priorities("steps", dict.fromkeys(next(batches).info.key.tolist(), 2.0)), settings)
+        return rate(
+            lambda: client.mutate_priorities("steps", dict.fromkeys(next(batches).info.key.tolist(), 2.0)), settings
+        )
 
 
 if __name__ == "__main__":

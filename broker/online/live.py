@@ -50,7 +50,7 @@ class LiveJob:
     seen: set[int] = field(default_factory=set)  # Ranks that have been placed.
     asked: object = None  # What its ranks last sought,
     found: Cursor | None = None  # where the first of them was placed,
-    told: set[int] = field(default_factory=set)  # and those that have been since.
+    told: dict[int, int] = field(default_factory=dict)  # and the reader of each rank that has been since.
     offered: dict[int, Item] = field(default_factory=dict)
     offered_bytes: int = 0
 
@@ -149,6 +149,8 @@ class LiveStream:
         follower = self.followers[reader] = job.members[reader] = Follower(reader, job)
         joins = self._agreed(follower, "current", self._current()) if hello.join else None
         reader.live = self
+        # Jobs that were waiting for the stream all get its first rows, whichever is quickest to say where it is.
+        self._vanished.setdefault(_seat_of(reader), (Hold(self.oldest.start, f"{job.name}, which is joining,"), None))
         for message in (m.ReaderWelcome(self.info, joins), *self.holders.values(), self.advice):
             reader.peer.send(message)
 
@@ -158,6 +160,8 @@ class LiveStream:
         del follower.job.members[reader]
         if vanished and follower.held is not None:
             self._vanished[_seat_of(reader)] = Hold(follower.held, f"{follower.job.name}, which has vanished,"), None
+        elif not vanished:
+            self._vanished.pop(_seat_of(reader), None)
         self.changed = True
 
     def handle(self, reader: Reader, message: m.Seek | m.Want) -> None:
@@ -184,11 +188,12 @@ class LiveStream:
         return m.live_cursor(Cursor(item.epoch, row=item.start - item.epoch_start), item.start, self.log)
 
     def _agreed(self, follower: Follower, asked: object, found: Cursor) -> Cursor:
-        """All ranks of a job that ask alike get the first answer."""
-        job, rank = follower.job, follower.reader.hello.rank
-        if job.found is None or job.asked != asked or rank in job.told:
-            job.asked, job.found, job.told = asked, found, set()
-        job.told.add(rank)
+        """All ranks of a job that ask alike get the first answer. A rank's successor begins another round."""
+        job, hello = follower.job, follower.reader.hello
+        again = hello.rank in job.told and (asked is None or job.told[hello.rank] != hello.reader)
+        if job.found is None or job.asked != asked or again:
+            job.asked, job.found, job.told = asked, found, {}
+        job.told[hello.rank] = hello.reader
         return job.found
 
     def locate(self, follower: Follower, seek: m.Seek) -> Cursor | m.Refused | None:
@@ -273,6 +278,9 @@ class LiveStream:
             if item.number not in job.offered and self.info.live != "endless":
                 job.offered[item.number] = item
                 job.offered_bytes += item.size
+        if follower.next == self.next and follower.row < self.head:  # The newest rows went with their producer.
+            send(m.Lost(follower.row, self.head, self.epoch, self.epoch_start))
+            follower.row, follower.epoch = self.head, self.epoch
 
     def _trim(self, job: LiveJob) -> None:
         placed = [follower for follower in job.members.values() if follower.held is not None]

@@ -34,14 +34,14 @@ class Network:
         receiver.after(arrives_at - world.now, receiver.receive, sender, frame)
 
 
-def new_switchboard():
-    return Switchboard(BrokerState(ProducerWelcome(False, 1, 1)))
+def new_switchboard(gate=1):
+    return Switchboard(BrokerState(ProducerWelcome(False, gate, 1)))
 
 
 class Broker(Process):
-    def __init__(self, world):
+    def __init__(self, world, gate=1):
         super().__init__(world, "broker")
-        self.switchboard = new_switchboard()
+        self.switchboard = new_switchboard(gate)
         self.state = self.switchboard.state
         self._spoke = False
         world.broker = self
