@@ -111,7 +111,7 @@ class Host:
 
     def _check(self, lease: m.Lease) -> None:
         order = self._row_orders.get(lease.stream)
-        if order is None or lease.lane.task >= order.tasks or (order.plain and lease.start >= (order.length or 0)):
+        if order is None or lease.lane.task >= order.tasks or (order.plain and lease.start >= (order.length or 1)):
             raise ProtocolError("the broker asks for rows that this producer doesn't have")
 
     def tick(self) -> None:
