@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,15 +17,9 @@ _PR_SET_PDEATHSIG = 1
 # Each worker is one core's worth of work, and all must see sets in the same order.
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1", "PYTHONHASHSEED": "0"}
 # A data set that saw these would take a worker for one of the trainer's ranks.
-_LAUNCHERS = (
-    "RANK",
-    "WORLD_SIZE",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_RANK",
-    "NODE_RANK",
-    "MASTER_ADDR",
-    "MASTER_PORT",
+_LAUNCHERS = re.compile(
+    r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|SLURM_(PROCID|LOCALID|NTASKS|STEP_NUM_TASKS)"
+    r"|(TORCHELASTIC_|OMPI_COMM_WORLD_|PMI_|PMIX_|MPI_LOCAL).*"
 )
 # The folder that holds this very package comes last, in case the child wouldn't find one. The working folder is left
 # out, since a user's file there could hide a module that Feedline imports.
@@ -41,7 +36,7 @@ def command(module: str, **arguments: Any) -> list[str]:
 
 def spawn(module: str, fds: Iterable[int], **arguments: Any) -> subprocess.Popen[bytes]:
     """In a session of its own, so that Ctrl-C in a terminal reaches only the parent, which decides."""
-    inherited = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS}
+    inherited = {name: value for name, value in os.environ.items() if not _LAUNCHERS.fullmatch(name)}
     return subprocess.Popen(
         command(module, **arguments),
         stdin=subprocess.DEVNULL,
