@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from feedline.consumer.meter import Progress
@@ -27,6 +27,12 @@ class Feed(Protocol):
 
     def next_block(self) -> Block | None:
         """The first that isn't marked as used."""
+
+    def ready_blocks(self) -> Sequence[Block]:
+        """In order, without taking any."""
+
+    def fill_into(self, allocate: Callable[[int], memoryview]) -> None:
+        """Take large buffers from `allocate`, which any thread may call."""
 
     def ranks_behind(self, epoch: int) -> list[int] | None:
         """None once all ranks have begun the epoch."""

@@ -39,7 +39,8 @@ class ServedFeed:
 
     def __init__(self, broker: Address, key: Key | Path, hello: ReaderHello, prefetch: int | None) -> None:
         self._broker, self._key, self._pid, self._together = broker, key, os.getpid(), hello.together
-        self._window = LiveWindow(hello, prefetch, BufferPool().empty)
+        self._pool = BufferPool()
+        self._window = LiveWindow(hello, prefetch, self._pool.empty)
         self._lock = threading.RLock()  # Over the window.
         self._news = threading.Lock()  # Released when there may be something new for the trainer.
         self._shared_memory = shares_memory()
@@ -82,6 +83,12 @@ class ServedFeed:
         if self._window.ready and self._window.ready[0].used:  # There is room for another.
             self._thread.loop.wake()
         return block
+
+    def ready_blocks(self) -> tuple[Block, ...]:
+        return tuple(self._window.ready)
+
+    def fill_into(self, allocate: Callable[[int], memoryview]) -> None:
+        self._pool.allocate = allocate
 
     def ranks_behind(self, epoch: int) -> list[int] | None:
         together = self._window.together

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
+import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from feedline.consumer import checkpoint
 from feedline.consumer.adapters import converter
+from feedline.consumer.adapters.ahead import items_for
+from feedline.consumer.adapters.lightning import pass_for_the_caller
 from feedline.consumer.feed import Feed
 from feedline.consumer.options import Options
+from feedline.consumer.passes import Pass
 from feedline.consumer.position import END_OF_EPOCH, NOT_YET, Position
-from feedline.consumer.ranks import Ranks, find_ranks
+from feedline.consumer.ranks import Ranks, find_ranks, launched_ranks
 from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, UsageError, whole_number
 from feedline.protocol.limits import TICK_S
@@ -29,11 +33,14 @@ T = TypeVar("T")
 class Loader:
     """Hands out one rank's batches. Each `for` is one epoch. Get one from `fl.subscribe` or `fl.load`."""
 
+    batch_sampler = None  # Lightning reads it beside `sampler`.
+
     def __init__(self, name: str, options: Options, connect: Callable[[Ranks], Feed], owned: ExitStack) -> None:
         self._name, self._options, self._connect, self._owned = name, options, connect, owned
         self._finalizer = weakref.finalize(self, owned.close)
         self._convert = converter(options.to, options.device)
         self._feed: Feed | None = None
+        self._connecting = threading.Lock()
         self._opened: Position | None = None
         self._first = Cursor(options.start if isinstance(options.start, int) else 0)  # Counts until it is opened.
         self._joins = options.start == "current"
@@ -45,15 +52,19 @@ class Loader:
         self._begun: int | None = None  # The epoch that the broker was last told of.
         self._behind: list[int] | None = None
         self._wait_s = 0.0
+        self._trained_up_to: dict[str, Any] | None = None  # The state to save, while a trainer holds a batch for later.
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self)
+        self._notice_late_ranks()
+        return pass_for_the_caller(self)
 
     def __aiter__(self) -> AsyncIterator[Any]:
+        self._notice_late_ranks()
         return Pass(self)
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch. TypeError if that isn't known ahead."""
+        self._notice_late_ranks()
         self._position()
         length = self._info.order.length
         if length is None:
@@ -65,7 +76,24 @@ class Loader:
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """Yield the next `n` batches, or batches without end, going on into later epochs and skipping nothing."""
+        self._notice_late_ranks()
         return self._steps(None if n is None else whole_number("n", n, 0))
+
+    def as_keras(self) -> Any:
+        """This loader as the `x` or `validation_data` of a Keras 3 model."""
+        from feedline.consumer.adapters.keras import KerasInput
+
+        return KerasInput(self)
+
+    @property
+    def sampler(self) -> Loader:
+        """For `loader.sampler.set_epoch(epoch)`, as written for a DataLoader."""
+        return self
+
+    @property
+    def dataset(self) -> Sized:
+        """Its `len` is the samples in an epoch, for all ranks together."""
+        return _Samples(self)
 
     @property
     def epoch(self) -> int:
@@ -77,11 +105,15 @@ class Loader:
     @property
     def step(self) -> int:
         """Batches handed out so far."""
+        if self._trained_up_to:
+            return int(self._trained_up_to["step"])
         return self._settled().step if self._opened else 0
 
     @property
     def samples(self) -> int:
         """Rows in those steps, for all of the job's ranks together."""
+        if self._trained_up_to:
+            return int(self._trained_up_to["samples"])
         return self._settled().samples if self._opened else 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -109,8 +141,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The first row not handed out, as plain JSON data. It is the same on all ranks."""
-        position = self._settled()
-        return checkpoint.saved(self._info, position.cursor, position.next_params, position.step, position.samples)
+        state = self._state_now()
+        return {**self._trained_up_to, "next_params": state["next_params"]} if self._trained_up_to else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved state, on any number of ranks and with any batch size."""
@@ -155,11 +187,30 @@ class Loader:
     def _connected(self) -> Feed:
         if not self._finalizer.alive:
             raise UsageError("this loader is closed")
-        if self._feed is None:
-            self._ranks = find_ranks(self._options.rank, self._options.world_size)
-            self._feed = self._connect(self._ranks)
-            self._owned.callback(self._feed.close)
-        return self._feed
+        return self._feed or self._connect_once()
+
+    def _connect_once(self) -> Feed:
+        with self._connecting:  # A cancelled `async for` may have left a thread here.
+            if self._feed is None:
+                self._ranks = find_ranks(self._options.rank, self._options.world_size)
+                self._feed = self._connect(self._ranks)
+                self._owned.callback(self._feed.close)
+            return self._feed
+
+    def _notice_late_ranks(self) -> None:
+        """A `len` or a peek before the ranks were started must not leave each of them reading every row."""
+        told = self._options.rank is not None or self._options.world_size is not None
+        if self._feed is None or told or self._ranks.detected or (launched_ranks() or (0, 1))[1] == 1:
+            return
+        feed = self._connected()
+        if self._opened:
+            self._close_pass(self._opened)
+        state, broke = self._opened and self._state_now(), self._broke
+        feed.close()
+        self._feed = self._opened = None
+        if state:
+            self.load_state_dict(state)
+            self._broke = broke
 
     def _try_to_open(self) -> Position:
         if self._opened:
@@ -182,7 +233,8 @@ class Loader:
         self._info, self._cut = info, Cut(size or 1, self._ranks.size, self._ranks.rank, options.tail)
         self._check_tail(Cursor())
         unpacker = Unpacker(self._name, size is not None, info.pad, self._convert, options.collate_fn)
-        self._opened = Position(feed, self._cut, unpacker, (welcome.cursor if self._joins else None) or self._first)
+        first = (welcome.cursor if self._joins else None) or self._first
+        self._opened = Position(feed, self._cut, unpacker, items_for(options, unpacker, feed, self._owned), first)
         feed.follow(self._opened.progress)
         return self._opened
 
@@ -220,6 +272,22 @@ class Loader:
             next(waits)()
         return result
 
+    # For trainers that read ahead, or count an epoch's steps themselves.
+
+    def _state_now(self) -> dict[str, Any]:
+        position = self._settled()
+        return checkpoint.saved(self._info, position.cursor, position.next_params, position.step, position.samples)
+
+    def _return_unread(self) -> None:
+        if self._trained_up_to:
+            self.load_state_dict(self.state_dict())
+
+    def _leave_a_finished_epoch(self) -> None:
+        position, current = self._position(), self._pass and self._pass()
+        if current and position.at_end:
+            self._close_pass(position)
+            current.ended = True
+
     # Passes.
 
     def _settled(self) -> Position:
@@ -244,9 +312,10 @@ class Loader:
 
     def _jump(self, cursor: Cursor, counts: tuple[int, int] | None = None) -> None:
         position = self._settled()
+        counts = counts or (self.step, self.samples)
         if self._pass and (open_pass := self._pass()):
             open_pass.ended = True
-        self._pass, self._broke, self._peeked, self._begun = None, False, False, None
+        self._pass, self._broke, self._peeked, self._begun, self._trained_up_to = None, False, False, None, None
         position.move_to(cursor, counts)
 
     def _open_pass(self, new: Pass, position: Position) -> None:
@@ -261,7 +330,7 @@ class Loader:
         if self._begun != position.epoch:
             self._begun = position.epoch
             feed.begin(position.epoch, position.step if position.at_start and self._cut.tail != "uneven" else None)
-        self._behind = None
+        self._behind = self._trained_up_to = None
         item = position.next(copy=copy)
         if item is END_OF_EPOCH:
             self._behind = feed.ranks_behind(position.epoch)
@@ -308,40 +377,17 @@ class Loader:
                 )
 
 
-class Pass:
-    """One epoch's batches. It moves nothing until its first `next`, and can go on after a Timeout or an interrupt."""
+class _Samples:
+    """Only for `len(loader.dataset)`."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self.started = self.ended = False
 
-    def _attempt(self) -> Any:
-        return END_OF_EPOCH if self.ended else self._loader._next_of(self)
-
-    def __iter__(self) -> Pass:
-        return self
-
-    def __next__(self) -> Any:
-        item = self._attempt()
-        if item is NOT_YET:
-            item = self._loader._wait_for(self._attempt)
-        if item is END_OF_EPOCH:
-            raise StopIteration
-        return item
-
-    def __aiter__(self) -> Pass:
-        return self
-
-    async def __anext__(self) -> Any:
-        import asyncio
-
-        await asyncio.sleep(0)  # Other tasks run even when batches are always ready.
-        waits = self._loader._waits()
-        while (item := self._attempt()) is NOT_YET:
-            await asyncio.to_thread(next(waits))
-        if item is END_OF_EPOCH:
-            raise StopAsyncIteration
-        return item
+    def __len__(self) -> int:
+        len(self._loader)
+        if self._loader._info.whole:
+            raise TypeError(f"{self._loader._name} comes in whole batches, so its samples aren't counted ahead")
+        return self._loader._info.order.length or 0
 
 
 def _no_params(name: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from copy import copy as duplicate
 from typing import Any
 
+from feedline.consumer.adapters.ahead import Items
 from feedline.consumer.feed import Feed
 from feedline.consumer.meter import Progress
 from feedline.protocol.batch import RowsDisagree
@@ -19,8 +20,8 @@ END_OF_EPOCH: Any = object()
 
 
 class Position:
-    def __init__(self, feed: Feed, cut: Cut, unpacker: Unpacker, cursor: Cursor) -> None:
-        self._feed, self._cut, self._unpacker = feed, cut, unpacker
+    def __init__(self, feed: Feed, cut: Cut, unpacker: Unpacker, items_of: Items, cursor: Cursor) -> None:
+        self._feed, self._cut, self._unpacker, self._items_of = feed, cut, unpacker, items_of
         self.next_params = cursor.params
         self.skipped_errors = self.rows_passed_over = 0
         self._cursor = cursor  # Counts while there is no block.
@@ -120,7 +121,7 @@ class Position:
             if (block := self._feed.next_block()) is None:
                 return NOT_YET
             self._enter(block)
-        items, self._items = self._items or self._unpacker.items(block, self._index, share=not copy), None
+        items, self._items = self._items or self._items_of(block, self._index, share=not copy), None
         try:
             item = next(items)
         except RowsDisagree as error:

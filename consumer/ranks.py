@@ -42,6 +42,11 @@ def launched_ranks() -> tuple[int, int] | None:
     return None
 
 
+def ranks_expected() -> bool:
+    """Lightning's launcher tells its children their number long before their rank."""
+    return (launched_ranks() or (0, 1))[1] > 1 or os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1")
+
+
 def find_ranks(rank: int | None, size: int | None) -> Ranks:
     if size == 1 and rank is None:
         rank = 0

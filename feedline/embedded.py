@@ -11,7 +11,7 @@ from feedline.consumer.feed import Feed
 from feedline.consumer.fetcher import ServedFeed
 from feedline.consumer.loader import Loader
 from feedline.consumer.options import Options
-from feedline.consumer.ranks import Ranks, launched_ranks
+from feedline.consumer.ranks import Ranks, ranks_expected
 from feedline.in_process import InProcessFeed
 from feedline.meeting import Meeting, RollCall
 from feedline.private_cluster import PrivateCluster
@@ -35,7 +35,7 @@ def load(pipeline: Pipeline, *, workers: int | None = None, **options: Any) -> L
     checked, count = Options.of(options), None if workers is None else whole_number("workers", workers, 0, 4096)
     with ExitStack() as owned:
         service = owned.enter_context(closing(_Service(pipeline, count, checked)))
-        may_share = checked.rank is None and checked.world_size is None and (launched_ranks() or (0, 1))[1] > 1
+        may_share = checked.rank is None and checked.world_size is None and ranks_expected()
         if count != 0 and not may_share:
             service.start_alone()  # Now, so that workers start while the model is built.
         return Loader("the pipeline", checked, service.connect, owned.pop_all())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import io
+import linecache
 import marshal
 import mmap
 import os
@@ -105,8 +106,12 @@ def pickled(pipeline: Pipeline) -> int:
     """Shared memory that holds the pipeline for child processes, which map its big arrays without copying them."""
     import cloudpickle
 
+    cells: dict[str, list[str]] = {}  # The lines of code that is in no file, such as a notebook's, for tracebacks.
+
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
+            if type(obj) is CodeType and obj.co_filename not in cells and not os.path.isfile(obj.co_filename):
+                cells[obj.co_filename] = linecache.getlines(obj.co_filename)
             return _reduced(obj) or super().reducer_override(obj)
 
     body, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
@@ -117,7 +122,7 @@ def pickled(pipeline: Pipeline) -> int:
             f"the pipeline can't be sent to worker processes: {error}. Make that object on first use, inside the "
             "function that needs it, or pass workers=0."
         ) from error
-    parts = [memoryview(pickle.dumps(sys.path)), body.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    parts = [memoryview(pickle.dumps((sys.path, cells))), body.getbuffer(), *(buffer.raw() for buffer in buffers)]
     head = b"".join(map(_COUNT.pack, [len(parts), *map(len, parts)]))
     fd, offset = shared_file(sum(aligned(len(part)) for part in (head, *parts))), 0
     with mmap.mmap(fd, 0) as memory:
@@ -134,7 +139,8 @@ def unpickled(fd: int) -> Pipeline:
     for size in struct.unpack_from(f"<{count}Q", memory, _COUNT.size):
         parts.append(memory[offset : offset + size])
         offset += aligned(size)
-    sys.path[:] = pickle.loads(parts[0])
+    sys.path[:], cells = pickle.loads(parts[0])
+    linecache.cache.update({name: (0, None, lines, name) for name, lines in cells.items()})
     try:
         pipeline: Pipeline = pickle.loads(parts[1], buffers=parts[2:])
     except Exception as error:

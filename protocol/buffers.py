@@ -6,6 +6,7 @@ import math
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -29,18 +30,19 @@ class BufferPool:
 
     def __init__(self) -> None:
         keep_freed_memory()
-        self._idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE)
+        self.allocate: Callable[[int], mmap.mmap | memoryview] = _fresh  # At least that many bytes, at most twice.
+        self._idle: deque[mmap.mmap | memoryview] = deque(maxlen=_MOST_IDLE)
 
     def empty(self, shape: tuple[int, ...], dtype: Dtype) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST_BYTES:
             return np.empty(shape, dtype)
-        memory = self._reuse(size) or _fresh(size)
+        memory = self._reuse(size) or self.allocate(size)
         owner = np.frombuffer(memory, np.uint8)  # Views point at this array, not at slices of it.
         weakref.finalize(owner, self._idle.append, memory).atexit = False
         return owner[:size].view(dtype).reshape(shape)
 
-    def _reuse(self, size: int) -> mmap.mmap | None:
+    def _reuse(self, size: int) -> mmap.mmap | memoryview | None:
         # Finalizers append from any thread, so only single deque operations are safe here.
         for _ in range(len(self._idle)):
             memory = self._idle.pop()

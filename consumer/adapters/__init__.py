@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from feedline.consumer.adapters.jax import jax_converter
+from feedline.consumer.adapters.tensorflow import tensorflow_converter
+from feedline.consumer.adapters.torch import torch_device_converter
 from feedline.protocol.errors import UsageError
-from feedline.protocol.tensors import torch_converter
 from feedline.protocol.tree import Convert
 
-FRAMEWORKS = ("numpy", "torch")
+_CONVERTERS = {"torch": torch_device_converter, "jax": jax_converter, "tensorflow": tensorflow_converter}
+FRAMEWORKS = ("numpy", *_CONVERTERS)
 
 
 def converter(to: str | None, device: Any) -> Convert | None:
@@ -17,7 +20,4 @@ def converter(to: str | None, device: Any) -> Convert | None:
         if device is not None:
             raise UsageError('to="numpy" has no devices. Leave out one of the two.')
         return lambda array: array
-    if device is None:
-        return torch_converter() if to else None
-    to_torch = torch_converter()
-    return lambda array: array if array.dtype.kind in "mM" else to_torch(array).to(device)
+    return None if to is None and device is None else _CONVERTERS[to or "torch"](device)
