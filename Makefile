@@ -4,17 +4,22 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-frameworks soak lint
+.PHONY: demo test test-frameworks test-deploy soak lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m "not soak" --ignore tests/frameworks $(TESTS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m "not soak and not deploy" --ignore tests/frameworks $(TESTS)
 
 # Against Lightning, Hugging Face, Keras, JAX, TensorFlow and a Jupyter kernel, which get a venv of their own.
 test-frameworks: $(VENV)-frameworks/.installed
 	$(VENV)-frameworks/bin/python -m pytest -n $(JOBS) --dist loadfile $(or $(TESTS),tests/frameworks)
+
+# The files in deploy/. A test skips where its program is missing.
+test-deploy: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --editable ".[ray]" pyyaml kubernetes-validate
+	$(BIN)/python -m pytest -m deploy -rs --ignore tests/frameworks $(TESTS)
 
 # The long tests, one at a time, since some measure memory or CPU time.
 soak: $(VENV)/.dev
