@@ -31,7 +31,7 @@ class Demand:
         for stream in streams:
             if stream.hungry and now >= stream.settles_at and any(_takes(p, stream, now, 2) for p in stream.producers):
                 for reader in stream.hungry:
-                    reader.served_s = max(reader.served_s, self._served_s - 8 * CHUNK_S)
+                    reader.served_s = max(reader.served_s, self._served_s - 8 * CHUNK_S * sizing.stretch(stream))
                     queue.append((reader.served_s, len(queue), reader))
         heapq.heapify(queue)
         while queue:
@@ -96,9 +96,9 @@ class Demand:
         producer.leases[entry.lease] = entry
         row_s, most_bytes = producer.streams[stream].row_s, 2 * sizing.chunk_bytes(stream, producer)
         params, movable = wish.reader.params[lane.id.params], _movable(lane, row, producer)
-        producer.peer.send(
-            Lease(entry.lease, stream.info.name, lane.id, params, row, stop - row, size, most_bytes, movable)
-        )
+        lease = Lease(entry.lease, stream.info.name, lane.id, params, row, stop - row, size, most_bytes, movable)
+        lease.most_s *= sizing.stretch(stream)
+        producer.peer.send(lease)
         # Jobs that read together are charged together, and so count as one. But in a full arena, a chunk will be gone
         # before those who only prefetch it get there.
         full = urgent and producer.used_bytes - producer.spare_bytes + size > producer.hello.arena_bytes

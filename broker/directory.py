@@ -30,6 +30,7 @@ class Stream:
     lanes: dict[LaneId, Lane] = field(default_factory=dict)
     hungry: dict[Reader, None] = field(default_factory=dict)  # Readers that may want rows that aren't leased.
     jobs: float = 0.0  # Each reader counts as one over its ranks.
+    workers: int = 0
     row_bytes: float = 0.0
     short_task_rows: float = 0.0
     advice: Advice = field(default_factory=lambda: Advice(0, 0))

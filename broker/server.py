@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import socket
 import threading
+import time
 from typing import TYPE_CHECKING, Any
 
 from feedline.broker.relay import set_up_relay
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from feedline.broker.online.service import StoreService, StoreSettings
 
 log = logging.getLogger("feedline")
+_GATHER_S = 0.01
 
 
 class Broker:
@@ -82,6 +84,8 @@ class Broker:
                     self._changed = True
             if self._store:
                 self._store.readers_moved()
+            if self.switchboard.crowded:
+                time.sleep(_GATHER_S)  # Planning costs the same after one message as after a hundred.
 
     def close(self) -> None:
         self._link.close()

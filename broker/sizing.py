@@ -10,6 +10,7 @@ from feedline.protocol.messages import Advice
 _ALL_LANES_BYTES = 160 * MIB  # A chunk of each open lane. More is slower: memory is dear when first touched.
 _LANE_CHUNKS_AHEAD = 1.5
 _GOLDEN = 0.6180339887  # Its multiples spread evenly between whole numbers.
+_UNHURRIED_WORKERS = 32
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
 _CHUNKS_AHEAD = 2.5  # For each worker.
 
@@ -23,16 +24,22 @@ def job_share_bytes(producer: Producer) -> float:
     return producer.hello.arena_bytes / (2 * max(1.0, sum(stream.jobs for stream in producer.streams)))
 
 
+def stretch(stream: Stream) -> float:
+    """Chunks take this many times longer in a large fleet, so that the broker's work doesn't grow with it."""
+    return max(1.0, stream.workers / _UNHURRIED_WORKERS)
+
+
 def chunk_bytes(stream: Stream, producer: Producer) -> int:
     """Small enough that each worker, and each open lane, has room for two."""
     lanes_here = open_lanes(stream) / len(stream.producers)
     users = max(producer.hello.workers, lanes_here)
-    return int(max(1, min(CHUNK_BYTES, _ALL_LANES_BYTES / lanes_here, job_share_bytes(producer) / (2 * users))))
+    room = job_share_bytes(producer) * min(stretch(stream), max(1.0, stream.jobs))  # In a fleet no job has all workers.
+    return int(max(1, min(CHUNK_BYTES, _ALL_LANES_BYTES / lanes_here, room / (2 * users))))
 
 
 def chunk_rows(stream: Stream, producer: Producer) -> int:
     pace = producer.streams[stream]
-    by_time = CHUNK_S / pace.row_s if pace.row_s else 1
+    by_time = CHUNK_S * stretch(stream) / pace.row_s if pace.row_s else 1
     by_bytes = chunk_bytes(stream, producer) / max(1.0, stream.row_bytes)
     return max(1, int(min(by_time, by_bytes, _GROWTH * pace.most_rows, MAX_CHUNK_ROWS)))
 
@@ -56,7 +63,7 @@ def advise(stream: Stream) -> Advice:
     order, producers = stream.info.order, [producer for producer in stream.producers if producer.at]
     if not producers:
         return stream.advice
-    workers = sum(producer.hello.workers for producer in producers)
+    workers = stream.workers = sum(producer.hello.workers for producer in producers)
     one_each = sum(producer.hello.workers * max(chunk_rows(stream, producer), order.grain) for producer in producers)
     ahead = _CHUNKS_AHEAD * one_each
     task_rows = stream.short_task_rows or RANGE_TASK_ROWS

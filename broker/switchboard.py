@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
-from feedline.broker.peers import Peer
+from feedline.broker.peers import Peer, Reader
 from feedline.broker.state import BrokerState, Incoming
 from feedline.protocol.errors import ProtocolError
-from feedline.protocol.limits import MAX_PEERS, PROTOCOL_VERSION
+from feedline.protocol.limits import CROWD_PEERS, MAX_PEERS, PROTOCOL_VERSION, TICK_S
 from feedline.protocol.messages import Bye, Decoder, Message, Refused
 from feedline.protocol.session import Session, ended, open_envelope
 from feedline.protocol.text import plain
@@ -24,6 +24,12 @@ class _Line:
     route: bytes
 
 
+def _can_wait(line: _Line, now: float) -> bool:
+    """A reader that is under way, and whose trainer isn't waiting, gets its mail a tick's worth at a time."""
+    role = line.peer.role
+    return isinstance(role, Reader) and bool(role.ranges) and not role.need and now - line.session.sent_at < TICK_S / 2
+
+
 class Switchboard:
     def __init__(self, state: BrokerState) -> None:
         self.state = state
@@ -31,6 +37,10 @@ class Switchboard:
         self._line_of: dict[Peer, _Line] = {}
         self._with_mail: dict[Peer, None] = {}
         self._parting: list[tuple[int, bytes, bytes]] = []
+
+    @property
+    def crowded(self) -> bool:
+        return len(self.lines) > CROWD_PEERS
 
     def receive(self, route: bytes, host: str, data: bytes, now: float) -> None:
         try:
@@ -54,6 +64,8 @@ class Switchboard:
             return
         if line.session.received == envelope.number + 1:
             line.route, line.peer.heard_at = route, now
+        if line.peer.outbox:
+            self._with_mail[line.peer] = None  # What was held back may now be needed.
         try:
             for message in map(_decode, messages):
                 if isinstance(message, Bye):
@@ -91,12 +103,16 @@ class Switchboard:
         """Plan, and give what to send: each frame with its session and route."""
         self.state.plan(now)
         frames: list[tuple[int, bytes, bytes]] = []
+        crowded = self.crowded
         while self._with_mail:
             peers = list(self._with_mail)
             self._with_mail.clear()
             for peer in peers:
+                line = self._line_of.get(peer)
+                if line and crowded and _can_wait(line, now):
+                    continue  # Until the next tick.
                 mail, peer.outbox = peer.outbox, []
-                if line := self._line_of.get(peer):
+                if line:
                     try:
                         frames += [(line.session.id, line.route, frame) for frame in line.session.wrap(mail, now)]
                     except ProtocolError as error:

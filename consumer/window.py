@@ -14,7 +14,7 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, Mismatch
 from feedline.protocol.gather import Gather
 from feedline.protocol.gauges import Verdict
-from feedline.protocol.limits import EPOCHS_AHEAD, MAX_RANGES, PREFETCH_BYTES
+from feedline.protocol.limits import EPOCHS_AHEAD, MAX_RANGES, PREFETCH_BYTES, WANTS_IN_A_WINDOW
 from feedline.protocol.order import Cursor, LaneId, params_id
 from feedline.protocol.plan import Block, Planner, Span, contradicts, unrepeatable, within_chunk
 from feedline.protocol.stream import StreamInfo
@@ -75,6 +75,7 @@ class Window:
         self._epoch = 0  # The trainer's.
         self._blocked: tuple[LaneId, int] | None = None
         self._told: m.Want | None = None
+        self._untold_rows = 0  # Planned since.
         self._moved = True  # Whether the ranges may differ from those last told.
 
     @property
@@ -267,7 +268,8 @@ class Window:
                 return
             blocks.append(block)
             self._filling.append(Filling(block, Gather(block.bounds[-1], self._empty), list(block.spans)))
-            self._moved = True
+            self._untold_rows += sum(block.step_rows)
+            self._moved |= block.last or planner.stopped
 
     def _split(self, filling: Filling, span: Span, pieces: list[Piece]) -> None:
         chunks, done = self._chunks.get(span.lane, []), 0
@@ -307,7 +309,7 @@ class Window:
             filling.block.table = filling.gather.finish(filling.block.permutation)
             self.ready.append(filling.block)
             self.finished += 1
-            self._moved = True
+            self._moved |= filling.block.last or self._untold_rows >= self._advice.ahead / WANTS_IN_A_WINDOW
 
     # To the broker.
 
@@ -324,7 +326,7 @@ class Window:
             and not (told.need and self._has(told.need))
         ):
             return
-        self._moved = False
+        self._moved, self._untold_rows = False, 0
         ranges = self._ranges(planner)
         cursor = self._filling[0].block.start if self._filling else planner.cursor
         want = m.Want(cursor, [(lane, *rows) for lane, rows in ranges.items()], need, planner.next_params)

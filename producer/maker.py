@@ -25,7 +25,6 @@ from feedline.protocol.tree import concat
 from feedline.protocol.values import Sample
 
 _FAST_ROW_S = 5e-3  # For slower rows, seeding every generator is too cheap to be worth avoiding.
-_LONGEST_S = 8 * CHUNK_S  # A chunk whose rows turn out slower than expected stops early.
 
 
 @dataclass
@@ -37,6 +36,7 @@ class Request:
     most_bytes: int
     empty: Allocator = np.empty
     fatal: tuple[int, Failure] | None = None  # A row that has killed workers, to be reported in place of making it.
+    most_s: float = 8 * CHUNK_S
 
 
 class Fatal(Exception):
@@ -77,7 +77,7 @@ class Maker:
 
     def pack(self, samples: Iterator[Sample], request: Request) -> tuple[Table, Exception | None]:
         def runs() -> Iterator[Iterator[Sample]]:
-            deadline, size = time.perf_counter() + _LONGEST_S, 1
+            deadline, size = time.perf_counter() + request.most_s, 1
             while size < 2 * request.rows and (size == 1 or time.perf_counter() < deadline):
                 self.board.cells[READS] += 1
                 yield islice(samples, max(1, size // 2))
@@ -184,7 +184,7 @@ class RowMaker(Maker):
 
     def _grains(self, request: Request) -> tuple[Table, Exception | None]:
         grain, stop = self._node.grain, request.start + request.rows
-        deadline, tables, error = time.perf_counter() + _LONGEST_S, [], None
+        deadline, tables, error = time.perf_counter() + request.most_s, [], None
         for first in range(request.start - request.start % grain, stop, grain):
             table, error = self._grain(first, request)
             tables.append(

@@ -95,6 +95,7 @@ class _Worker:
         if order.careful:
             self._board.note(lambda: maker.name(lease.lane))
         request = Request(lease.lane, lease.params, lease.start, lease.rows, lease.most_bytes, slot.empty, order.fatal)
+        request.most_s = lease.most_s
         extent, table = maker.make(request)
         try:
             size = slot.write(table) if table.rows else 0

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from feedline.protocol.errors import DataLost, FeedlineError, Finished, Mismatch, ProtocolError
-from feedline.protocol.limits import MAX_CHUNK_ROWS, MAX_RANGES, MAX_STREAMS
+from feedline.protocol.limits import CHUNK_S, MAX_CHUNK_ROWS, MAX_RANGES, MAX_STREAMS
 from feedline.protocol.order import MARK_BYTES, Count, Cursor, Extent, LaneId, Positive
 from feedline.protocol.stream import Name, StreamInfo
 
@@ -137,6 +137,7 @@ class Lease(Message):
     size: Positive  # Bytes to set aside.
     most_bytes: Positive  # Stop early rather than pass this.
     movable: bool = False  # Whether replaying the generator on another worker would be quick.
+    most_s: Annotated[float, Meta(gt=0)] = 8 * CHUNK_S  # Stop early if the rows turn out this slow.
 
 
 class Drop(Message):
