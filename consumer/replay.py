@@ -24,6 +24,7 @@ from feedline.protocol.priority import weights_of
 from feedline.protocol.remote import Call
 from feedline.protocol.table import Table
 from feedline.protocol.tensors import torch_converter
+from feedline.protocol.text import show_bytes
 from feedline.protocol.tree import tabulate
 from feedline.protocol.values import Sample, as_array, canonical
 
@@ -271,7 +272,11 @@ class _Table(Sender):
     def write(self, message: c.Write, columns: list[Array]) -> Call | None:
         if not len(columns[0]):
             return None
-        self.remote.wait(lambda: not self.crowded)
+        self.remote.wait(lambda: self.remote.opened and not self.crowded)
+        if (size := sum(column.nbytes for column in columns)) > self.remote.opened.max_bytes:
+            raise UsageError(
+                f"{show_bytes(size)} at once is over half of the broker's --store-memory. Send it in parts."
+            )
         self.idle()
         self._written = True
         return self.remote.send(message, c.flat(columns))
@@ -291,6 +296,7 @@ class _Table(Sender):
 
     def read(self, message: c.Read) -> list[Array]:
         self.idle()
+        self._forget_draws()  # One that waits for min_size would hold this up.
         call = self.remote.send(message)
         try:
             self.remote.result(call)

@@ -56,6 +56,7 @@ def write(replay: Any, some: Iterator[dict[str, Any]]) -> None:
 def insert(settings: Settings, kind: str, how: str) -> float:
     source = steps(kind)
     with table(how) as replay:
+        write(replay, islice(source, CAPACITY))
         return rate(lambda: write(replay, islice(source, BATCH)), settings, replay.flush)
 
 

@@ -37,6 +37,8 @@ def write(writer: Any, some: Iterator[dict[str, Any]]) -> None:
 def insert(settings: Settings, kind: str) -> float:
     source = steps(kind)
     with served() as client, client.trajectory_writer(num_keep_alive_refs=1) as writer:
+        for _ in range(CAPACITY // BATCH):
+            write(writer, islice(source, BATCH))
         return rate(lambda: write(writer, islice(source, BATCH)), settings, writer.flush)
 
 

@@ -10,7 +10,10 @@ FEEDLINE = System("feedline", "benchmarks.systems.feedline_replay", ("feedline",
 PYTHON = os.environ.get("REVERB_PYTHON", sys.executable)
 REVERB = System("reverb", "benchmarks.systems.reverb_replay", ("reverb",), True, opens_ports=True, python=PYTHON)
 STEPS = {"floats": "4 floats", "frames": "4×84×84 uint8"}
-TITLES = {"insert": "pushed one at a time", "sample": "sampled 256 at a time, with their priorities then updated"}
+TITLES = {
+    "insert": "pushed one at a time into a full table",
+    "sample": "sampled 256 at a time, with their priorities then updated",
+}
 
 
 def entries(function: str, step: str) -> tuple[Entry, ...]:

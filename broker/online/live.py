@@ -48,6 +48,7 @@ class LiveJob:
     ranks: int
     members: dict[Reader, Follower] = field(default_factory=dict)
     seen: set[int] = field(default_factory=set)  # Ranks that have been placed.
+    left: set[object] = field(default_factory=set)  # The seats of ranks that have vanished.
     asked: object = None  # What its ranks last sought,
     found: Cursor | None = None  # where the first of them was placed,
     told: dict[int, int] = field(default_factory=dict)  # and the reader of each rank that has been since.
@@ -159,6 +160,7 @@ class LiveStream:
         follower, reader.live = self.followers.pop(reader), None
         del follower.job.members[reader]
         if vanished and follower.held is not None:
+            follower.job.left = {seat for seat in follower.job.left if seat in self._vanished} | {_seat_of(reader)}
             self._vanished[_seat_of(reader)] = Hold(follower.held, f"{follower.job.name}, which has vanished,"), None
         elif not vanished:
             self._vanished.pop(_seat_of(reader), None)
@@ -286,7 +288,7 @@ class LiveStream:
         placed = [follower for follower in job.members.values() if follower.held is not None]
         fetched = min((follower.fetched for follower in placed), default=self.head)
         sent = min((follower.next for follower in placed), default=self.next)
-        all_here = len(job.seen) == job.ranks
+        all_here = len(job.seen) == job.ranks and not any(seat in self._vanished for seat in job.left)
         while job.offered:
             item = next(iter(job.offered.values()))
             passed = all_here and item.stop <= fetched and item.number < sent

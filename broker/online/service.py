@@ -205,6 +205,8 @@ class StoreService(Holder):
         for connection in self._stirred:
             self._flush(connection)
         self._stirred.clear()
+        if store.unfinished:
+            self._loop.wake()
 
     def _flush(self, connection: _Connection) -> None:
         assert self._link

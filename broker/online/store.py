@@ -19,7 +19,7 @@ from feedline.broker.online.variable import Latest
 from feedline.protocol import calls as c
 from feedline.protocol.channel import Letter
 from feedline.protocol.errors import DataLost, FeedlineError, ProtocolError
-from feedline.protocol.limits import MAX_STREAMS
+from feedline.protocol.limits import MAX_STREAMS, MIB
 from feedline.protocol.messages import Refused
 from feedline.protocol.text import plain
 
@@ -61,6 +61,7 @@ class Store:
         self.lines: dict[Line, None] = {}
         self.with_mail: dict[Line, None] = {}
         self.damaged: dict[str, str] = {}  # What is wrong, by file name.
+        self.unfinished = False  # Whether to plan again at once.
         self._busy: dict[Line, None] = {}  # Those with calls or answers that wait.
         self._resting: set[Kept] = set()  # Until the next tick, after their disk failed.
 
@@ -111,7 +112,10 @@ class Store:
         first = line not in self.lines
         if first != isinstance(letter.message, c.Opening) or len(line.writes) + len(line.reads) > _MOST_WAITING:
             raise ProtocolError(f"a {type(letter.message).__name__} is out of place, or too many calls are waiting")
-        (line.reads if isinstance(letter.message, c.Read) else line.writes).append(letter)
+        if isinstance(letter.message, c.Size):  # It has no need to wait with a draw.
+            line.reads.appendleft(letter)
+        else:
+            (line.reads if isinstance(letter.message, c.Read) else line.writes).append(letter)
         self.lines[line] = self._busy[line] = None
 
     def drop(self, line: Line) -> None:
@@ -124,7 +128,7 @@ class Store:
 
     def plan(self, now: float) -> None:
         """After any number of events. All writes come first, since reads may be waiting for them."""
-        self.commons.now = now
+        self.commons.now, self.unfinished = now, False
         busy = list(self._busy)
         for line in busy:
             line.reason = self._work(line, line.writes)
@@ -162,6 +166,9 @@ class Store:
             kept = line.kept
             records = 0 if kept is None else kept.urgent if isinstance(message, c.Read) else kept.logged
             line.gated.append((records, Letter(number, *reply)))
+            if calls and reply.parcel and reply.parcel.size > MIB:  # Its client copies it while the next is made.
+                self.unfinished = True
+                return "its turn"
         return ""
 
     def _attempt(self, line: Line, call: Letter) -> Reply | str:

@@ -64,7 +64,7 @@ class ReplayTable(Kept):
             self._declare(opening.fields)
         if opening.fields and self._fields and c.row_shapes(decode_layout(opening.fields)) != self._shapes:
             raise FeedlineError(f"{self} has been made anew, with other fields")
-        return c.Opened(self.id, max_bytes=self.commons.memory_bytes, settings=self.settings)
+        return c.Opened(self.id, max_bytes=self.commons.memory_bytes // 2, settings=self.settings)
 
     def check_fits(self, fields: bytes) -> None:
         layout = decode_layout(fields) if fields else None

@@ -105,3 +105,9 @@ def test_load_and_plain_iteration_run_it(workers):
         next(iter(fl.live(list)))
     with pytest.raises(fl.UsageError, match="never ends"):
         next(iter(fl.concat(fl.live(episodes), fl.arrays(np.arange(3)))))
+
+
+def test_a_generator_that_keeps_crashing_is_an_error():
+    loader = fl.load(fl.live(lambda: iter(lambda: os._exit(3), None)), workers=1, timeout=PATIENCE_S)
+    with loader, pytest.raises(fl.RemoteError, match="exited with code 3"):
+        next(iter(loader))

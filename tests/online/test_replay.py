@@ -167,6 +167,7 @@ def test_sampling_goes_on_after_a_restart(broker):
         lost.flush()
         with pytest.raises(fl.Timeout, match="the table has 1 and needs 5"):
             lost.sample(8)
+        assert len(lost) == 1
         lost.push_batch(np.arange(21, 25))
         rows, keys, _ = lost.sample(8)
         np.testing.assert_array_equal(rows, keys)

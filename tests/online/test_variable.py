@@ -55,3 +55,14 @@ def test_a_torch_state_dict_loads(broker):
         policy.set(ours.state_dict())
         theirs.load_state_dict(policy.get()[1])
     torch.testing.assert_close(theirs.state_dict(), ours.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.soak
+def test_a_value_of_gigabytes_arrives_and_survives_a_restart(broker, way):
+    value = np.arange(2**28 + 2**24)
+    with variable(timeout=300) as learner, variable(timeout=300) as actor:
+        learner.set(value)
+        broker.broker.kill()
+        broker.start_broker()
+        assert np.array_equal(actor.get()[1], value)
+    assert broker.run("remove", "policy", "--broker", broker.address).wait() == 0

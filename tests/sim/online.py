@@ -1,4 +1,4 @@
-"""Live streams: the real Store, LiveStream, LiveWindow and Position, with stand-ins for writers, workers and the disk."""
+"""Live streams: the real Store, LiveStream, LiveWindow and Position, with stand-in writers, workers and disk."""
 
 import os
 from collections import Counter, defaultdict
@@ -28,6 +28,7 @@ from .producers import table_of
 from .world import World
 
 NAME, PER_WRITER = "rows", 10**6
+_UNPACKER = Unpacker(NAME, batched=True)
 _decode_record = m.Decoder(Head | Change | Part)
 
 
@@ -215,7 +216,7 @@ class Rank(Peer):
 
     def _train(self):
         if self.window.welcome and not self.position:
-            self.position = Position(self, self.cut, Unpacker(NAME, batched=True), Cursor())
+            self.position = Position(self, self.cut, _UNPACKER, _UNPACKER.items, Cursor())
         try:
             batch = self.position.next() if self.position else NOT_YET
         except Finished:
