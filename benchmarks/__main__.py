@@ -9,7 +9,7 @@ from typing import TextIO
 
 import click
 
-from benchmarks import report
+from benchmarks import page, report
 from benchmarks.data import find_photos
 from benchmarks.plan import Call, Settings, Work
 from benchmarks.runner import Outcome, run_round
@@ -58,8 +58,20 @@ def choose_calls(works: list[Work], only: str | None) -> list[Call]:
 )
 @click.option("--only", metavar="SYSTEM,...", help="Such as feedline,ray or feedline:load.")
 @click.option("--json", "json_file", type=click.File("w", lazy=False), help="Also write every figure to this file.")
+@click.option(
+    "--page",
+    "page_file",
+    type=click.Path(exists=True, dir_okay=False, writable=True, path_type=Path),
+    help="Also rewrite this page's table and chart, as for docs/performance.md.",
+)
 def main(
-    names: tuple[str, ...], photos: Path | None, rounds: int, seconds: float, only: str | None, json_file: TextIO | None
+    names: tuple[str, ...],
+    photos: Path | None,
+    rounds: int,
+    seconds: float,
+    only: str | None,
+    json_file: TextIO | None,
+    page_file: Path | None,
 ) -> None:
     """Time Feedline beside its peers, in turn, on Linux. benchmarks/requirements.txt lists what to install."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
@@ -77,6 +89,8 @@ def main(
     click.echo(report.render(summary))
     if json_file:
         json.dump(summary, json_file, indent=2)
+    if page_file:
+        page.rewrite(page_file, summary)
     if any(outcome.failed for each in outcomes.values() for outcome in each):
         sys.exit(1)
 
