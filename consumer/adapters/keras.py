@@ -106,7 +106,8 @@ class KerasInput(DataAdapter):
         first = list(map(self._weighted, loader.steps(_BATCHES_FOR_A_SIGNATURE)))
         loader.load_state_dict(state)
         signature = _utils.get_tensor_spec(first)
-        if loader._info.pad is not None:  # The first batches may be equally wide by chance.
+        padded = loader._info.pad is not None or any(part.label.startswith("bucket") for part in loader._info.parts)
+        if padded:  # The first batches may be equally wide by chance.
             signature = _keras.tree.map_structure(lambda spec: _any_width(tf, spec), signature)
         options = tf.data.Options()
         options.experimental_optimization.inject_prefetch = False  # It would move the state ahead of the model.

@@ -27,7 +27,7 @@ def _finish_resuming(loader: Loader, fit_loop: Any) -> None:
     """From an epoch's end, Lightning loads no loader's state, and reads ahead before it calls set_epoch."""
     stateful = [each for each in fit_loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
     for each, state in zip(stateful, fit_loop._combined_loader_states_to_load):
-        if each is loader and not loader.step:  # It keeps the states, also when it later reloads its loaders.
+        if each is loader and fit_loop.is_resuming:  # It still has the states when it later reloads its loaders.
             loader.load_state_dict(state)
     if (epoch := fit_loop.epoch_progress.current.processed) > loader.epoch:
         loader.set_epoch(epoch)

@@ -84,6 +84,8 @@ def test_padded_batches_may_get_wider_later():
     rows = fl.indexed([3] * 8 + [5, 2]).map(lambda length: (np.ones((length, 2), "f4"), np.float32([0])))
     model = keras.Sequential([keras.Input((None, 2)), keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(1)])
     assert len(model.predict(fl.load(rows.batch(4, pad=0), workers=0).as_keras(), verbose=0)) == 10
+    buckets = rows.bucket(lambda row: len(row[0]), [4], size=4)
+    assert len(model.predict(fl.load(buckets, workers=0).as_keras(), verbose=0)) == 10
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="only this backend reads ahead")

@@ -11,6 +11,7 @@ L = pytest.importorskip("lightning")
 torch = pytest.importorskip("torch")
 
 ROWS, BATCH, STEPS, EPOCHS = 22, 4, 6, 3
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -46,13 +47,12 @@ class Model(L.LightningModule):
 
 
 def fit(sized, folder, *, workers=0, resume=None, callbacks=(), **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     trainer = L.Trainer(
         max_epochs=EPOCHS,
         default_root_dir=folder,
         callbacks=list(callbacks),
         enable_checkpointing=bool(callbacks),
-        **quiet,
+        **QUIET,
         **options,
     )
     model = Model()
@@ -129,3 +129,20 @@ def test_its_own_launcher_shares_rows_and_workers_even_after_an_early_len_and_pe
     seen, clusters = zip(*(json.loads((processes.folder / f"rank-{rank}").read_text()) for rank in (0, 1)))
     assert [sorted(first + second) for first, second in zip(*seen)] == [list(range(21))] * 2
     assert sum(clusters) == 1
+
+
+def test_several_loaders_are_combined_and_resumed(tmp_path):
+    class Both(Model):
+        def training_step(self, batch):
+            assert batch["sized"][1].tolist() == expected(True)[self.global_step][1]
+            return super().training_step(batch["unsized"])
+
+    def run(**options):
+        model = Both()
+        saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=4)
+        loaders = {name: fl.load(pipeline(name == "sized"), workers=0, to="torch") for name in ("sized", "unsized")}
+        L.Trainer(max_epochs=EPOCHS, callbacks=[saver], **QUIET).fit(model, loaders, **options)
+        return model.trained
+
+    assert run() == expected(False)
+    assert run(ckpt_path=tmp_path / "step=8.ckpt") == expected(False)[8:]
