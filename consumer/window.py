@@ -14,13 +14,14 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, Mismatch
 from feedline.protocol.gather import Gather
 from feedline.protocol.gauges import Verdict
-from feedline.protocol.limits import EPOCHS_AHEAD, MAX_RANGES, PREFETCH_BYTES, WANTS_IN_A_WINDOW
+from feedline.protocol.limits import EPOCHS_AHEAD, MAX_RANGES, MIB, PREFETCH_BYTES, WANTS_IN_A_WINDOW
 from feedline.protocol.order import Cursor, LaneId, params_id
 from feedline.protocol.plan import Block, Planner, Span, contradicts, unrepeatable, within_chunk
 from feedline.protocol.stream import StreamInfo
 from feedline.protocol.table import Allocator, Selection, Table
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 32  # The one in use is among them.
+_LONGEST_BLOCK_BYTES = 48 * MIB  # However many steps `least_steps` asks for.
 _AboutRows = m.HolderAt | m.HolderGone | m.Offer | m.Gone
 
 
@@ -63,6 +64,7 @@ class Window:
         self.together = m.Together(-1)
         self.verdict = Verdict()
         self.prefetch_bytes = PREFETCH_BYTES
+        self.least_steps = 1  # In a block. The loader sets it, without taking a lock.
         self.finished = 0  # Blocks so far.
         self.progress = 0  # Rises whenever anything moves.
         self._begun: m.Begun | None = None
@@ -253,7 +255,8 @@ class Window:
         planner.row_bytes = self._row_bytes
         blocks = self._blocks()
         while not planner.stopped and planner.cursor.epoch <= self._epoch + EPOCHS_AHEAD:
-            most_steps = planner.steps_in_a_block()
+            fit = int(_LONGEST_BLOCK_BYTES / max(1, self._row_bytes * planner.cut.batch))
+            most_steps = max(planner.steps_in_a_block(), min(self.least_steps, fit))
             if self._prefetch is None:
                 full = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes >= self.prefetch_bytes
                 if len(blocks) >= (_FEWEST_BLOCKS if full else _MOST_BLOCKS):
