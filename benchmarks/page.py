@@ -22,13 +22,15 @@ def results(report: Json) -> list[tuple[Json, Json, Json]]:
 
 def table(report: Json, chart_name: str) -> str:
     def rate(entry: Json) -> str:
-        return f"{entry['median']:,.0f} ({min(entry['rates']) / entry['median']:.2f}–{max(entry['rates']) / entry['median']:.2f})"
+        lowest, highest = (pick(entry["rates"]) / entry["median"] for pick in (min, max))
+        return f"{entry['median']:,.0f} ({lowest:.2f}–{highest:.2f})"
 
     settings = report["settings"]
     lines = [
         f"![Feedline's rate over the best peer's]({chart_name})",
         "",
-        f"Medians of {settings['rounds']} rounds of {settings['seconds']:g} s, with the lowest and highest round as fractions of that. "
+        f"Medians of {settings['rounds']} rounds of {settings['seconds']:g} s, "
+        "with the lowest and highest round as fractions of that. "
         f"{report['hardware']}. {', '.join(f'{name} {version}' for name, version in report['versions'].items())}.",
         "",
         "| Work | Entry | A second | Feedline's ratio |",
@@ -64,9 +66,10 @@ def chart(report: Json) -> str:
         parts.append(f'<text x="{x(tick):.0f}" y="14" text-anchor="middle">{tick}×</text>')
     for number, (label, ratio, peer) in enumerate(bars):
         y, start, stop = 26 + row * number, min(x(1), x(ratio)), max(x(1), x(ratio))
+        colour = "#2a6fb0" if ratio >= 1 else "#c0392b"
         parts += [
             f'<text x="{left - 8}" y="{y + 11}" text-anchor="end">{escape(label)}</text>',
-            f'<rect x="{start:.0f}" y="{y}" width="{stop - start:.0f}" height="14" fill="{"#2a6fb0" if ratio >= 1 else "#c0392b"}"/>',
+            f'<rect x="{start:.0f}" y="{y}" width="{stop - start:.0f}" height="14" fill="{colour}"/>',
             f'<text x="{stop + 6:.0f}" y="{y + 11}">{ratio:.2f}× {escape(peer["label"])}</text>',
         ]
     head = (

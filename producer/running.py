@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
-
-import numpy as np
 
 from feedline.producer.board import ROW, Board
 from feedline.producer.context import Context, derive, within
@@ -17,7 +14,7 @@ from feedline.producer.maker import Fatal, Maker, Request, failure_from, rows_th
 from feedline.producer.node import Node, sendable
 from feedline.producer.steps import Step
 from feedline.producer.tasks import Guard, Tasks, Trail
-from feedline.protocol.order import Extent, Failure, LaneId, Skip, make_mark
+from feedline.protocol.order import Extent, Failure, LaneId, Skip, make_marks
 from feedline.protocol.table import NO_ROWS, Table
 from feedline.protocol.tree import concat, samples
 from feedline.protocol.values import Sample, snapshot
@@ -78,7 +75,7 @@ class _Run:
         self._context = Context(lane.epoch, request.params)
         self._states: list[Any] | None = None
         self._row = 0  # The next to be handed out.
-        self._marks = array("Q", [0])  # Before that row, and after each that has been made since.
+        self._digests = [0]  # Before that row, and after each that has been made since.
         self._skips: list[Skip] = []
         self._error: Exception | None = None  # Comes after the rows that have been made.
         self._fatal: tuple[int, Failure] | None = None
@@ -110,16 +107,14 @@ class _Run:
         stop = start + table.rows
         self._note_skips(stop)
         # A lane that ends before `start` gets a mark that no reader of that row can hold.
-        marks = self._marks[: table.rows + 1] if reached or failure else array("Q", [self._marks[0] ^ 0x5BD1E995])
+        marks = make_marks(self._digests[: table.rows + 1] if reached else [self._digests[0] ^ 0x5BD1E995])
         skips = tuple(skip for skip in self._skips if skip.row < stop + (not more))
         self._move(table.rows)
-        return Extent(
-            start, stop, not (more or failure), failure, marks.tobytes() * (reached or not failure), skips
-        ), table
+        return Extent(start, stop, not (more or failure), failure, marks * (reached or not failure), skips), table
 
     def _move(self, rows: int) -> None:
         self._row += rows
-        del self._marks[:rows]
+        del self._digests[:rows]
         self._skips = [skip for skip in self._skips if skip.row >= self._row]
 
     def _note_skips(self, row: int) -> None:
@@ -146,11 +141,11 @@ class _SampleRun(_Run):
         self._samples = self._marked()
 
     def _marked(self) -> Iterator[Sample]:
-        trail, mark, cells = self._trail, self._marks.append, self._maker.board.cells
+        trail, mark, cells = self._trail, self._digests.append, self._maker.board.cells
         try:
             self._about_to_make(0)
             for made, sample in enumerate(self._maker.node.samples(self._lane.task, self._lane.epoch, trail), 1):
-                mark(make_mark(trail.digest))
+                mark(trail.digest)
                 if trail.skipped:
                     self._note_skips(made - 1)
                 yield sample
@@ -194,7 +189,7 @@ class _TableRun(_Run):
         try:
             self._about_to_make(0)
             for table in self._maker.node.tables(self._lane.task, self._lane.epoch, trail):
-                self._marks.frombytes(np.full(table.rows, make_mark(trail.digest), np.uint64).tobytes())
+                self._digests += [trail.digest] * table.rows
                 self._note_skips(made)
                 made += table.rows
                 if table.rows:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import chain, count, cycle
 from marshal import dumps
 from typing import Any, TypeVar
 
@@ -223,7 +222,7 @@ class Shards(Tasks):
             trail.excuse(self.guard, error)
 
     def _items(self, task: int, epoch: int, trail: Trail) -> Iterator[Any]:
-        readers = deque(self._read(shard, trail) for shard in self._shards_of(task, epoch))
+        readers = [self._read(shard, trail) for shard in self._shards_of(task, epoch)]
         items = readers[0] if len(readers) == 1 else _in_turn(readers)
         if trail.apart:
             return _apart(items, trail, _private if self.blocks else snapshot)
@@ -244,14 +243,16 @@ def _private(table: Table) -> Table:
     return Table(table.form, [c if isinstance(c, Ragged) else c.copy() for c in table.columns], table.rows)
 
 
-def _in_turn(readers: deque[Iterator[T]]) -> Iterator[T]:
-    while readers:
-        for item in readers[0]:
-            yield item
-            readers.rotate(-1)
-            break
-        else:
-            readers.popleft()
+def _in_turn(readers: list[Any]) -> Iterator[Any]:
+    """An item from each generator, round and round. No Python frame runs between one item and the next."""
+
+    def rounds(readers: list[Any]) -> Iterator[Iterator[Any]]:
+        while readers:
+            yield map(next, cycle(readers))  # Until one of them ends.
+            ended = [reader.gi_frame for reader in readers].index(None)
+            readers = readers[ended + 1 :] + readers[:ended]
+
+    return chain.from_iterable(rounds(readers))
 
 
 def _apart(items: Iterator[T], trail: Trail, copy: Callable[[T], T]) -> Iterator[T]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from operator import sub
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 from feedline.protocol.dtypes import Array, travels
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.limits import KIB
-from feedline.protocol.table import CONTAINERS, Form, Ragged, Table
+from feedline.protocol.table import CONTAINERS, WIDE_ROW, Form, Ragged, Table
 from feedline.protocol.tensors import torch_converter
 from feedline.protocol.tree import Convert, converted, nested, samples, strings, tabulate
 from feedline.protocol.values import (
@@ -33,7 +32,6 @@ from feedline.protocol.values import (
 AS_LISTS = object()  # In place of a padding value: rows of differing shapes become a list.
 # Smaller batches are copies, so that keeping one, as people keep labels, doesn't keep its whole block.
 _VIEW_BYTES = 256 * KIB
-_WIDE_ROW = 128  # From this many items on, copying row by row beats a mask.
 
 
 class RowsDisagree(ShapeError):
@@ -149,30 +147,25 @@ def _pads(how: _Stacking, keys: Sequence[Any]) -> list[Any]:
 
 
 def _stack_ragged(column: Ragged, how: _Stacking) -> Iterator[Any]:
-    data, offsets = column.data, column.offsets[how.bounds[0] : how.bounds[-1] + 1].tolist()
-    for start, stop in pairwise(how.bounds):
-        edges = offsets[start - how.bounds[0] : stop - how.bounds[0] + 1]
-        if column.shapes.shape[1] == 1 and how.pad is not None and how.pad is not AS_LISTS:
-            yield _pad_sequences(data, edges, how)
-        else:
+    if column.shapes.shape[1] > 1 or how.pad is None or how.pad is AS_LISTS:
+        for start, stop in pairwise(how.bounds):
             yield _stack_shapes(column.select(range(start, stop)), start, how)
-
-
-def _pad_sequences(data: Array, edges: list[int], how: _Stacking) -> Array:
-    """The common case, rows with one axis, with as few NumPy calls as will do."""
-    rows, width = len(edges) - 1, max(map(sub, edges[1:], edges))
-    if rows * width == edges[-1] - edges[0]:
-        return data[edges[0] : edges[-1]].reshape(rows, width).copy()
-    batch = np.empty((rows, width), data.dtype)
-    batch.fill(_pad_value(how, data))
-    if width < _WIDE_ROW or data.dtype.kind not in "iub":
-        batch[np.arange(width) < np.diff(edges)[:, None]] = data[edges[0] : edges[-1]]
-    else:
-        into, source, at = batch.reshape(-1).data, data.data, 0
-        for start, stop in pairwise(edges):
-            into[at : at + stop - start] = source[start:stop]
-            at += width
-    return batch
+        return
+    # Rows with one axis are the common case, so they get as few NumPy calls as will do.
+    data, starts, stops = column.located()
+    lengths, source = column.shapes[:, 0].tolist(), data.data if data.dtype.kind in "iub" else data
+    for first, stop in pairwise(how.bounds):
+        width = max(lengths[first:stop])
+        pad = _pad_value(how, data) if min(lengths[first:stop]) < width else 0
+        batch = np.full((stop - first, width), pad, data.dtype) if pad else np.zeros((stop - first, width), data.dtype)
+        if width < WIDE_ROW:
+            batch[np.arange(width) < column.shapes[first:stop]] = column.select(range(first, stop)).data
+        else:
+            flat = batch.reshape(-1)
+            into: Any = flat if source is data else flat.data  # A memoryview copies a short run quicker.
+            for at, start, end in zip(range(0, len(flat), width), starts[first:stop], stops[first:stop]):
+                into[at : at + end - start] = source[start:end]
+        yield batch
 
 
 def _stack_shapes(rows: Ragged, start: int, how: _Stacking) -> Any:

@@ -9,7 +9,17 @@ import numpy as np
 from feedline.protocol.chunk import Layout
 from feedline.protocol.dtypes import Array, Dtype, named
 from feedline.protocol.limits import MIB
-from feedline.protocol.table import LARGE_BLOB_BYTES, Allocator, Column, Ragged, Selection, Table, select_column
+from feedline.protocol.table import (
+    LARGE_BLOB_BYTES,
+    WIDE_ROW,
+    Allocator,
+    Column,
+    Picked,
+    Ragged,
+    Selection,
+    Table,
+    select_column,
+)
 from feedline.protocol.tree import concat, concat_columns
 
 
@@ -100,7 +110,16 @@ class Gather:
         """All the parts, with their rows then taken in `order`."""
         parts = [self._parts[at] for at in sorted(self._parts)]
         table = self._joined(parts) or concat(parts)
-        return table if order is None else table.select(order, self._empty)
+        if order is None:
+            return table
+        columns: list[Column] = []
+        for kind, column in zip(table.form.leaves(), table.columns):
+            numbers = kind in ("array", "tensor", "python")
+            if numbers and isinstance(column, Ragged) and len(column.data) >= WIDE_ROW * table.rows:
+                columns.append(Picked(column, order))
+            else:
+                columns.append(select_column(column, order, self._empty))
+        return Table(table.form, columns, table.rows)
 
     def _joined(self, parts: list[Table]) -> Table | None:
         if len(parts) < 2 or any(part.form != parts[0].form for part in parts):

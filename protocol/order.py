@@ -8,11 +8,13 @@ are any runs of a lane's rows, so their sizes can follow time and bytes without 
 from __future__ import annotations
 
 import hashlib
+from array import array
 from collections import deque
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, NamedTuple, TypeAlias
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from feedline.protocol.errors import RemoteError
@@ -39,11 +41,12 @@ def params_id(params: str) -> int:
     return 0 if params == NO_PARAMS else int.from_bytes(hashlib.sha256(params.encode()).digest()[:7], "little")
 
 
-def make_mark(digest: int) -> int:
-    """From a task's digest so far. It has 52 bits, so that any JSON reader keeps it."""
-    if digest >> YIELDED_SHIFT:
-        return (digest ^ digest >> YIELDED_SHIFT << 20) & 0xFFFFFFFF | (digest >> GIVEN_SHIFT & 0xFFFFF) << 32
-    return digest & 0xFFFFFFFF
+def make_marks(digests: list[int]) -> bytes:
+    """From a task's rising digests. A mark has 52 bits, so that any JSON reader keeps it."""
+    if digests[-1] < 2**64:
+        return (np.frombuffer(array("Q", digests), np.uint64) & np.uint64(0xFFFFFFFF)).tobytes()
+    marks = [(d ^ d >> YIELDED_SHIFT << 20) & 0xFFFFFFFF | (d >> GIVEN_SHIFT & 0xFFFFF) << 32 for d in digests]
+    return array("Q", marks).tobytes()
 
 
 def marks_differ(one: int, other: int) -> bool:

@@ -14,6 +14,7 @@ from feedline.protocol.dtypes import Array, Dtype
 Selection: TypeAlias = "range | Array"  # Row numbers.
 Allocator: TypeAlias = Callable[[tuple[int, ...], Dtype], Array]
 LARGE_BLOB_BYTES = 8192  # From here on, a copy costs more than a Python call.
+WIDE_ROW = 128  # From this many items on, copying row by row beats a mask.
 CONTAINERS = ("tuple", "named", "list", "dict")
 
 
@@ -65,9 +66,14 @@ class Ragged:
     def nbytes(self) -> int:
         return self.shapes.nbytes + self.data.nbytes
 
-    def flat_rows(self) -> Iterator[Array]:
+    def located(self) -> tuple[Array, list[int], list[int]]:
+        """An array, and where each row starts and stops in it."""
         offsets = self.offsets.tolist()
-        return map(self.data.__getitem__, map(slice, offsets, offsets[1:]))
+        return self.data, offsets[:-1], offsets[1:]
+
+    def flat_rows(self) -> Iterator[Array]:
+        data, starts, stops = self.located()
+        return map(data.__getitem__, map(slice, starts, stops))
 
     def rows(self) -> Iterator[Array]:
         flat = self.flat_rows()
@@ -116,6 +122,28 @@ class Scattered(Ragged):
 
     def select(self, rows: Selection) -> Ragged:
         return Scattered(self.shapes[np.asarray(rows, np.intp)], [self.blobs[row] for row in rows])
+
+
+class Picked(Ragged):
+    """Rows of a private column in another order, moved only when needed: padding reads them where they are."""
+
+    def __init__(self, source: Ragged, rows: Array) -> None:
+        self.shapes, self._source, self._rows, self._offsets = source.shapes[rows], source, rows, None
+
+    @cached_property
+    def data(self) -> Array:  # type: ignore[override]
+        return self._source.select(self._rows).data
+
+    @property
+    def nbytes(self) -> int:
+        return self.shapes.nbytes + int(self.offsets[-1]) * self._source.data.itemsize
+
+    def located(self) -> tuple[Array, list[int], list[int]]:
+        offsets = self._source.offsets
+        return self._source.data, offsets[self._rows].tolist(), offsets[self._rows + 1].tolist()
+
+    def select(self, rows: Selection) -> Ragged:
+        return Picked(self._source, self._rows[slice(rows.start, rows.stop) if isinstance(rows, range) else rows])
 
 
 Column: TypeAlias = "Array | Ragged"
