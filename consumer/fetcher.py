@@ -13,6 +13,7 @@ from typing import Any
 
 from feedline.consumer.live_window import LiveWindow
 from feedline.consumer.meter import Meter, Progress
+from feedline.consumer.pace import Pace
 from feedline.consumer.ways import Connection, copy_from_arena
 from feedline.consumer.window import Piece
 from feedline.protocol.address import Address
@@ -52,7 +53,7 @@ class ServedFeed:
         self._warned = ""
         self._last_news: object = None
         self._bytes = {"shared_memory_bytes": 0, "network_bytes": 0}
-        self._meter = Meter()
+        self._meter, self._pace = Meter(), Pace()
         self._thread = LoopThread("feedline-fetcher", self._set_up, self._notify)
 
     def welcome(self) -> ReaderWelcome | None:
@@ -78,8 +79,12 @@ class ServedFeed:
         block = next((block for block in tuple(self._window.ready) if not block.used), None)
         if block is None and (error or self._thread.error):
             self._raise_error()
+        self._pace.finished(starved=block is None and self._window.only_fetching)
+        if not self._window.info.live:  # A live stream's blocks are sized by what its broker holds.
+            self._window.least_steps = self._pace.least_steps
         if block:
             block.begun = True
+            self._pace.took(block.steps)
         if self._window.ready and self._window.ready[0].used:  # There is room for another.
             self._thread.loop.wake()
         return block
