@@ -20,6 +20,7 @@ class Supply:
 
     workers: int
     rows_per_s: float = 0.0
+    read_per_s: float = 0.0  # By all its jobs.
     busy: float = 0.0  # Workers' worth of time spent on this stream,
     busy_elsewhere: float = 0.0  # and on their other streams.
     steps: dict[str, float] = field(default_factory=dict)  # Shares of their time, largest first.
@@ -61,7 +62,12 @@ def judge(job: Appetite, supply: Supply | None, shards: int | None) -> Verdict:
         )
     if supply is None:
         return Verdict("writers", "writers are the limit; start more, or push in batches")
-    growth = min(1 / max(1 - job.waiting, 1e-9), _MOST_GROWTH)
+    # Workers that are building a lead, as when tasks have just begun, will deliver more than they have so far.
+    leading = 0 < supply.read_per_s < _BUSY * supply.rows_per_s
+    delivered = supply.read_per_s / supply.rows_per_s if leading else 1
+    growth = min(delivered / max(1 - job.waiting, 1e-9), _MOST_GROWTH)
+    if growth < 1:
+        return Verdict("bursts", "rows come unevenly, though workers make enough; that is usual as an epoch begins")
     about = "about" if growth < _MOST_GROWTH else "at least"
     where = next((f", {share:.0%} of their time in {step}" for step, share in supply.steps.items()), "")
     if shards is not None and shards <= supply.workers and supply.busy > _BUSY * shards:
@@ -85,9 +91,8 @@ def judge(job: Appetite, supply: Supply | None, shards: int | None) -> Verdict:
     idle = 1 - (supply.busy + supply.busy_elsewhere) / supply.workers
     if job.fetching > job.waiting / 2:
         return Verdict("loader", f"the loader's copying is the limit, with workers {idle:.0%} idle; send smaller rows")
-    return Verdict(
-        "bursts", f"rows come unevenly, with workers {idle:.0%} idle; raise prefetch=, or look for a few slow rows"
-    )
+    cure = "look for a few slow rows or very short epochs, or raise prefetch="
+    return Verdict("bursts", f"rows come unevenly, with workers {idle:.0%} idle; {cure}")
 
 
 def _saturated(supply: Supply) -> bool:

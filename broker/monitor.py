@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 from feedline.broker import sizing
@@ -144,36 +145,44 @@ class Monitor:
         rows_per_s, busy = work.rates(readings)
         all_busy = sum(self.work[producer].rates(readings)[1] for producer in stream.producers)
         room = sum(map(sizing.job_share_bytes, stream.producers))
-        cramped = stream.advice.ahead * stream.row_bytes > 0.75 * room or any(p.cramped for p in stream.producers)
+        ahead_bytes = (stream.advice.ahead + 1) * stream.row_bytes
+        cramped = ahead_bytes > 0.75 * room or any(producer.cramped for producer in stream.producers)
         steps = {step: seconds / total_s for step, seconds in largest_first(work.steps)}
         elsewhere = max(0.0, all_busy - busy)
-        return Supply(_workers(stream), rows_per_s, busy, elsewhere, steps, work.queued_s / total_s, cramped)
+        return Supply(_workers(stream), rows_per_s, 0.0, busy, elsewhere, steps, work.queued_s / total_s, cramped)
 
     def jobs(self) -> list[JobView]:
         ranks: dict[tuple[str, str], list[Reader]] = defaultdict(list)
         for reader in self.readers.values():
             ranks[reader.hello.stream, reader.hello.job or reader.hello.name].append(reader)
-        supplies: dict[tuple[Stream, int], Supply] = {}
-        return [self._view(stream, name, readers, supplies) for (stream, name), readers in ranks.items()]
+        hungriest = {job: self._hungriest(readers) for job, readers in ranks.items()}
+        read_per_s: dict[str, float] = defaultdict(float)
+        for (name, _), (appetite, _) in hungriest.items():
+            read_per_s[name] += appetite.rows_per_s if appetite else 0.0
 
-    def _view(self, name: str, job: str, readers: list[Reader], supplies: dict[tuple[Stream, int], Supply]) -> JobView:
+        @cache
+        def supply(stream: Stream, readings: int) -> Supply:
+            return replace(self.supply(stream, readings), read_per_s=read_per_s[stream.info.name])
+
+        return [JobView(*job, ranks[job], its[0], self._verdict(*its, supply)) for job, its in hungriest.items()]
+
+    def _hungriest(self, readers: list[Reader]) -> tuple[Appetite | None, Reader]:
         measured = [(appetite, reader) for reader in readers if (appetite := self.appetite(reader))]
-        appetite, reader = max(measured, key=lambda pair: pair[0].waiting, default=(None, readers[0]))
-        stream, pulses = self.streams.get(name), self.pulses.get(reader, ())
+        return max(measured, key=lambda pair: pair[0].waiting, default=(None, readers[0]))
+
+    def _verdict(self, appetite: Appetite | None, reader: Reader, supply: Callable[[Stream, int], Supply]) -> Verdict:
+        stream, pulses = self.streams.get(reader.hello.stream), self.pulses.get(reader, ())
         stuck = not (appetite.fed or appetite.rows_per_s) if appetite else not any(pulse.step for pulse in pulses)
         if stream is None and reader.live is None:
-            verdict = Verdict("no producer", "no producer serves this stream; start one, or check its name", 1)
-        elif stuck and reader.waiting:
-            verdict = Verdict("stalled", f"it waits for {reader.waiting.reason}")
-        elif appetite is None or (stream and len(self.work[stream].readings) < 3):
-            verdict = Verdict()
-        elif stream is None:
-            verdict = judge(appetite, None, None)
-        else:
-            key = stream, len(pulses)  # Over the same seconds as the job, which may have just begun.
-            supplies[key] = supplies.get(key) or self.supply(*key)
-            verdict = judge(appetite, supplies[key], _open_shards(stream, reader))
-        return JobView(name, job, readers, appetite, verdict)
+            return Verdict("no producer", "no producer serves this stream; start one, or check its name", 1)
+        if stuck and reader.waiting:
+            return Verdict("stalled", f"it waits for {reader.waiting.reason}")
+        if appetite is None or (stream and len(self.work[stream].readings) < 3):
+            return Verdict()
+        if stream is None:
+            return judge(appetite, None, None)
+        # Over the same seconds as the job, which may have just begun.
+        return judge(appetite, supply(stream, len(pulses)), _open_shards(stream, reader))
 
     def workers_wanted(self, stream: Stream, jobs: Iterable[JobView]) -> int:
         """Enough for its hungriest job, and as many as there are while that is unclear."""

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t feedline .
+# From the repository's root: docker build -f deploy/Dockerfile -t feedline:0.1.0 .
 # Your own image starts FROM this one, and adds the pipeline's code and libraries under /app.
 FROM python:3.12-slim AS build
 WORKDIR /src

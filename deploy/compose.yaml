@@ -4,7 +4,7 @@
 name: feedline
 
 x-feedline: &feedline
-  image: feedline
+  image: feedline:0.1.0
   build: { context: .., dockerfile: deploy/Dockerfile }
   init: true
   restart: unless-stopped

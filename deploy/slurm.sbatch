@@ -39,3 +39,7 @@ daemons+=($!)
 
 # Whichever ends first ends the job: with no broker or no producers, the trainers would wait out the allocation.
 wait -n "${daemons[@]}"
+if kill -0 "${daemons[2]}" 2>/dev/null; then
+    echo "the broker or the producers stopped before the trainers did" >&2
+    exit 1
+fi

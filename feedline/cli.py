@@ -16,12 +16,12 @@ from feedline import daemon, looking_commands, options
 from feedline.broker.online.service import StoreSettings
 from feedline.broker.server import Broker
 from feedline.export_command import export
-from feedline.logs import log_to_stderr
 from feedline.producer.supervisor import ProducerSettings, Supervisor
 from feedline.protocol import keys
 from feedline.protocol.address import LOCAL, Address, broker_address, listen
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.limits import DEFAULT_PORT, SAMPLE_TIMEOUT_S
+from feedline.protocol.logs import FORMAT_VARIABLE, log_to_stderr
 from feedline.protocol.text import parse_bytes, plain
 from feedline.store_command import remove, store_options
 
@@ -34,21 +34,17 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except FeedlineError as error:
+            if ctx.meta.get("log format") == "json":
+                log.error("%s", error)
+                ctx.exit(1)
             raise click.ClickException(plain(error, keep="\n")) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(feedline.__version__, prog_name="feedline")
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    envvar="FEEDLINE_LOG_FORMAT",
-    show_envvar=True,
-)
-def main(log_format: str) -> None:
+def main() -> None:
     """Feedline feeds training jobs. Start a broker and producers, in any order, and subscribe from Python."""
-    log_to_stderr(log_format)
+    log_to_stderr("text")
 
 
 for _command in (looking_commands.status, looking_commands.inspect, looking_commands.bench, export, remove):
@@ -64,6 +60,21 @@ def _all_of(*decorators: _Decorator) -> _Decorator:
     return decorate
 
 
+def _log_as(context: click.Context, _: object, form: str) -> None:
+    if not context.resilient_parsing:
+        context.meta["log format"] = os.environ[FORMAT_VARIABLE] = form  # For a producer's children too.
+        log_to_stderr(form)
+
+
+_log_format = click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    envvar=FORMAT_VARIABLE,
+    show_envvar=True,
+    callback=_log_as,
+    expose_value=False,
+)
 _port = click.IntRange(0, 65535)
 _bind = click.option(
     "--bind", default=f"{LOCAL}:{DEFAULT_PORT}", metavar="HOST:PORT", help="0.0.0.0 admits other hosts."
@@ -111,6 +122,7 @@ def _brokers_key() -> keys.Key:
 @_bind
 @click.option("--data-port", type=_port, default=0, show_default="any", help="The port for rows that are relayed.")
 @_metrics
+@_log_format
 @store_options
 def broker(bind: str, data_port: int, metrics: str | None, store: StoreSettings) -> None:
     """Run a broker, which decides who makes what and tells trainers where it is."""
@@ -123,6 +135,7 @@ def broker(bind: str, data_port: int, metrics: str | None, store: StoreSettings)
 @main.command()
 @_producing
 @options.broker
+@_log_format
 @click.option("--relay", is_flag=True, help="Send rows through the broker, where trainers can't reach this host.")
 def produce(broker: str | None, **settings: Any) -> None:
     """Run pipelines for a broker, as in: feedline produce pipeline.py:train pipeline.py:val"""
@@ -136,6 +149,7 @@ def produce(broker: str | None, **settings: Any) -> None:
 @_producing
 @_bind
 @_metrics
+@_log_format
 @store_options
 def serve(bind: str, metrics: str | None, store: StoreSettings, **settings: Any) -> None:
     """Run a broker and a producer together."""

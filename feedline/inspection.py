@@ -34,7 +34,7 @@ def first_rows(pipeline: Pipeline, rows: int) -> Iterator[Sample]:
     return iter(replace(pipeline, batch_size=None).take(rows))
 
 
-def _chunks(pipeline: Pipeline) -> Iterator[int]:
+def chunks_of(pipeline: Pipeline) -> Iterator[int]:
     """Makes chunks as a worker does, without end, and yields the rows in each."""
     maker, order, rows = maker_for(pipeline.node, Board(), whole=pipeline.whole), pipeline.order, 1
     for lane in (LaneId(0, epoch, task) for epoch in count() for task in range(order.tasks)):
@@ -52,7 +52,7 @@ def _chunks(pipeline: Pipeline) -> Iterator[int]:
 
 def timing(pipeline: Pipeline, seconds: float) -> tuple[float, dict[str, float]]:
     """One worker's rows a second, and each step's share of the time. The pipeline must have rows."""
-    chunks, made = _chunks(pipeline), 0
+    chunks, made = chunks_of(pipeline), 0
     with closing(Sampler({"it": pipeline.node}, _LOOK_EVERY_S)) as sampler:
         sampler.stream, began = "it", time.perf_counter()
         while not made or time.perf_counter() - began < seconds:

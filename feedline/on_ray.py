@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import tempfile
@@ -16,7 +17,9 @@ from feedline.protocol.address import broker_address
 from feedline.protocol.errors import FeedlineError, UsageError, whole_number
 from feedline.protocol.extras import need
 from feedline.protocol.keys import key_path, read_key
-from feedline.protocol.text import parse_bytes
+from feedline.protocol.text import parse_bytes, plain
+
+log = logging.getLogger("feedline")
 
 
 class RayProducers:
@@ -128,7 +131,8 @@ def main(parent: int, arguments: list[str], key_file: str, reason_fd: int) -> No
     children.die_with_parent(parent)
     os.environ["FEEDLINE_KEY_FILE"] = key_file
     try:
-        cli.main(["produce", *arguments], standalone_mode=False)
-    except click.ClickException as error:
-        os.write(reason_fd, error.format_message().encode())
-        error.show()
+        with cli.produce.make_context("produce", arguments) as context:
+            cli.produce.invoke(context)
+    except (FeedlineError, click.ClickException) as error:
+        log.error("%s", error)
+        os.write(reason_fd, plain(error, keep="\n").encode())

@@ -20,7 +20,7 @@ from feedline.producer.reader import Reader
 from feedline.protocol.gauges import GAUGE_S, MAX_STEPS, Spent
 
 OURS = "Feedline's own code"
-_PERIOD_S = 0.05
+_PERIOD_S = 0.1
 _HERE = os.path.dirname(__file__)
 # A frame in one of these is between steps: a user's function further out is only waiting for its input.
 _BETWEEN_STEPS = {

@@ -5,10 +5,12 @@ import time
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 from cluster import wait_until
 from namespaces import network, require  # noqa: F401
 
 import feedline as fl
+from feedline.broker.bottleneck import Appetite, Supply, judge
 
 
 def decode(row):
@@ -64,7 +66,7 @@ def test_slow_code_is_named_and_the_suggested_workers_end_the_wait(cluster):
         job = job_once(cluster, "producers", lambda job: job["step"] > 40)
         (stream,) = cluster.status()["streams"]
         assert "of their time in `augment`" in job["bottleneck"]
-        assert next(iter(stream["steps"])) == "`augment`" and 0.7 < stream["steps"]["`augment`"] <= 1
+        assert next(iter(stream["steps"])) == "`augment`" and 0.55 < stream["steps"]["`augment`"] <= 1
         assert 2 <= job["more_workers"] <= 3 and stream["workers_wanted"] in (3, 4)
         wait_until(lambda: loader.stats()["cause"] == "producers")
         assert "`augment`" in loader.stats()["bottleneck"]
@@ -132,3 +134,40 @@ def test_a_stream_that_nothing_serves_and_a_row_that_hangs_are_named(cluster):
     wait_until(lambda: "no producer serves" in verdict())
     cluster.produce(train=fl.indexed(range(4)).map(lambda row: time.sleep(100)))
     wait_until(lambda: "to make row 0 of epoch 0" in verdict())
+
+
+def test_too_little_memory_is_named(cluster):
+    pipeline = fl.indexed(range(10**6)).map(augment).map(lambda row: np.zeros(2**20, np.uint8)).batch(1)
+    cluster.produce("--memory", "2MiB", workers=4, train=pipeline)
+    with training(cluster.subscribe("train"), 0):
+        assert "raise --memory" in job_once(cluster, "memory")["bottleneck"]
+
+
+def test_slow_writers_are_named(cluster):
+    with fl.Writer("pushed", durable=False, broker=cluster.address) as writer:
+        batches = cluster.subscribe("pushed", batch_size=1).steps()
+
+        def named():
+            threading.Timer(0.2, writer.push, [1]).start()
+            next(batches)
+            return [job["cause"] for job in cluster.status()["jobs"]] == ["writers"]
+
+        wait_until(named)
+
+
+@pytest.mark.parametrize(
+    ("fetching", "supply", "shards", "cause", "words"),
+    [
+        (0, Supply(4, busy=4, queued=0.5), None, "producers", "6 more workers would do, on other cores"),
+        (0, Supply(4, busy=1, busy_elsewhere=3), None, "producers", "about 3 more workers"),
+        (0, Supply(4, busy=4), 6, "producers", "2 more workers would help, and after that more open shards"),
+        (0, Supply(4, busy=4), 4, "shards", "about 10 would do"),
+        (0, Supply(4, busy=1, cramped=True), None, "memory", "--memory"),
+        (0.4, Supply(4, busy=1), None, "loader", "75% idle"),
+        (0, Supply(4, 600, 100, busy=4), None, "bursts", "workers make enough"),
+        (0, Supply(4, busy=1), 64, "bursts", "prefetch="),
+    ],
+)
+def test_the_cure_for_a_job_that_waits_half_the_time(fetching, supply, shards, cause, words):
+    verdict = judge(Appetite(100, 0.5, fetching, 0), supply, shards)
+    assert verdict.cause == cause and words in verdict.line

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, suppress
 
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 from cluster import wait_until
@@ -101,8 +102,7 @@ def test_bench_reports_a_rate_that_the_producer_could_give(cluster):
     assert "streams are: 'train'" in run(cluster, "bench", "trian", "--timeout", 1, code=1)
 
 
-@pytest.mark.parametrize("form", ["text", "json"])
-def test_any_name_or_message_stays_plain_text(processes, monkeypatch, form):
+def test_any_name_or_message_stays_plain_text(processes):
     def fail(row):
         time.sleep(0.02)
         if row == 70:
@@ -110,7 +110,6 @@ def test_any_name_or_message_stays_plain_text(processes, monkeypatch, form):
         return row
 
     fail.__name__ = NASTY
-    monkeypatch.setenv("FEEDLINE_LOG_FORMAT", form)
     cluster, broker = processes, processes.run("broker", "--bind", "127.0.0.1:0", "--metrics", "127.0.0.1:0")
     cluster.address = broker.wait_for_log(r"listening on ([\d.:]+)")[1]
     metrics = broker.wait_for_log(r"metrics at http://([\d.:]+)")[1]
@@ -136,14 +135,11 @@ def test_any_name_or_message_stays_plain_text(processes, monkeypatch, form):
     assert [sample.value for sample in samples if sample.name == "feedline_job_ranks"] == [1, 1]
     assert next(sample.value for sample in samples if sample.name == "feedline_errors_total") >= 1
 
-    lines = (broker.log + producer.log).splitlines()
-    messages = [json.loads(line)["message"] for line in lines] if form == "json" else lines
-    assert all(map(str.isprintable, lines + messages)) and any("ValueError: [red]" in line for line in messages)
+    assert is_plain(broker.log + producer.log) and "ValueError: [red]" in broker.log
+    assert all(line[:2] == "20" for line in broker.log.splitlines())  # No message forges a line.
 
 
 def test_the_metrics_port_is_off_by_default_and_outlasts_idle_connections(cluster):
-    import psutil
-
     def ports(daemon):
         return sum(each.status == "LISTEN" for each in psutil.Process(daemon.pid).net_connections())
 

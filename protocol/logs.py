@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from datetime import datetime, timezone
 
 from feedline.protocol.text import plain
+
+FORMAT_VARIABLE = "FEEDLINE_LOG_FORMAT"
 
 
 class _Text(logging.Formatter):
@@ -27,3 +30,9 @@ def log_to_stderr(form: str) -> None:
     handler.setFormatter(_Json() if form == "json" else text)
     log.handlers[:] = [handler]
     log.setLevel(logging.INFO)
+
+
+def log_as_the_daemon_does() -> None:
+    """In a daemon's child process. Under `fl.load`, logging is left as Python has it."""
+    if form := os.environ.get(FORMAT_VARIABLE):
+        log_to_stderr(form)
