@@ -12,7 +12,7 @@ import feedline as fl
 pytest.importorskip("transformers")
 datasets = pytest.importorskip("datasets")
 
-from tiny_bert import EPOCHS, EVAL_ROWS, ROWS, collator, dataset, trainer  # noqa: E402
+from tiny_bert import EPOCHS, EVAL_ROWS, ROWS, Bert, collator, dataset, trainer  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -93,3 +93,17 @@ def test_two_ranks_shard_once_under_the_trainer_and_under_accelerate(processes):
         assert rank["predicted"] == [row % 2 for row in range(EVAL_ROWS)]
         assert rank["gathered"] == list(range(EVAL_ROWS))
         assert rank["accelerate resumed"] == rank["accelerate"][8:]
+
+
+def test_it_combines_with_another_trainer(tmp_path):
+    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+    from feedline.huggingface import Trainer
+
+    class Mine(Trainer, Seq2SeqTrainer):
+        pass
+
+    args = Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True, num_train_epochs=1, dataloader_num_workers=1)
+    mine = Mine(Bert(), args, collator(), fl.indexed(list(dataset(ROWS))))
+    mine.train()
+    assert mine.model.trained == list(range(ROWS))
