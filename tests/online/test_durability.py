@@ -24,13 +24,19 @@ def log_of(cluster, name):
     return path
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.soak)])
-def test_every_row_of_eight_writers_reaches_two_jobs_once_and_in_order_while_the_broker_is_killed(broker, kills):
+# A full stream waits some seconds for its readers after each restart, so it gets fewer kills.
+@pytest.mark.parametrize(
+    ("kills", "capacity"),
+    [(3, None), pytest.param(50, None, marks=pytest.mark.soak), pytest.param(8, 1000, marks=pytest.mark.soak)],
+)
+def test_every_row_of_eight_writers_reaches_two_jobs_once_and_in_order_while_the_broker_is_killed(
+    broker, kills, capacity
+):
     stop, flushed = threading.Event(), [0] * 8
 
     def write(index):
         rng = random.Random(index)
-        with fl.Writer("rows", writers=8, index=index, capacity=20_000, timeout=PATIENCE_S) as writer:
+        with fl.Writer("rows", writers=8, index=index, capacity=capacity, timeout=PATIENCE_S) as writer:
             while not stop.is_set():
                 for _ in range(rng.randrange(30)):
                     writer.push((index, writer.pushed, np.full(rng.choice([1, 1, 1, 10_000]), index, np.uint8)))
