@@ -7,8 +7,8 @@ from feedline.broker.peers import Producer
 from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB, RANGE_TASK_ROWS
 from feedline.protocol.messages import Advice
 
-_ALL_LANES_BYTES = 160 * MIB  # A chunk of each open lane. More is slower: memory is dear when first touched.
-_LANE_CHUNKS_AHEAD = 1.5
+_ALL_LANES_BYTES = 256 * MIB  # A chunk of each open lane. More is slower: memory is dear when first touched.
+_LANE_CHUNKS_AHEAD = 1.0
 _GOLDEN = 0.6180339887  # Its multiples spread evenly between whole numbers.
 _UNHURRIED_WORKERS = 32
 _GROWTH = 8  # From one chunk to the next, while little has been measured.

@@ -16,6 +16,14 @@ from feedline.protocol.values import kind_of
 SMALL_BYTES = 8192  # Larger values are sampled.
 
 
+def holds_pointers(value: Any, depth: int = 0) -> bool:
+    """Whether it has an array of objects, whose bytes differ in every process."""
+    kind = kind_of(value) if depth <= MAX_NESTING else "unknown"
+    if kind in CONTAINERS:
+        return any(holds_pointers(item, depth + 1) for item in (value.values() if kind == "dict" else value[:64]))
+    return kind == "array" and value.dtype.hasobject
+
+
 def digest(value: Any, crc: int = 0, depth: int = 0) -> int:
     kind = kind_of(value) if depth <= MAX_NESTING else "unknown"
     if kind in CONTAINERS:
@@ -28,8 +36,8 @@ def digest(value: Any, crc: int = 0, depth: int = 0) -> int:
     if kind in ("array", "tensor"):
         array = from_torch(value) if kind == "tensor" else np.asarray(value)
         some = array.flat[:: array.size // 1021 + 1] if array.nbytes > SMALL_BYTES else array
-        content = repr(some.tolist()).encode() if array.dtype.kind == "T" else b"" if array.dtype.hasobject else None
-        return crc32(bytes_of(some).data if content is None else content, crc32(repr(array.shape).encode(), crc))
+        crc = crc32(repr(array.shape).encode(), crc)
+        return digest(some.tolist(), crc, depth + 1) if array.dtype.hasobject else crc32(bytes_of(some).data, crc)
     if kind in ("str", "bytes"):
         value = value[:: len(value) // SMALL_BYTES + 1]
         return crc32(value.encode("utf-8", "surrogatepass") if kind == "str" else bytes(value), crc)

@@ -147,14 +147,15 @@ class _Filler:
         blobs: list[bytes] = []
         sizes: list[int] = []
         self._names.update({f"add{n}": blobs.append, f"measure{n}": sizes.extend})
-        self._stores += [f"add{n}({a}.tobytes())", *[f"measure{n}({a}.shape)"] * ragged]
+        self._stores += [f"add{n}({a}.tobytes())", *[f"measure{n}({a}.shape)"] * (ragged and len(shape) > 1)]
 
         def finish(rows: int) -> Table:
             if not ragged:
                 return Table(form, [np.frombuffer(b"".join(blobs), np.uint8).view(dtype).reshape(rows, *shape)], rows)
             flat = Ragged.of_blobs(blobs)
             data = (flat.joined(self._empty) if isinstance(flat, Scattered) else flat).data.view(dtype)
-            column = Ragged(np.array(sizes, np.int64).reshape(rows, -1), data).dense()
+            shapes = np.array(sizes, np.int64).reshape(rows, -1) if sizes else flat.shapes // dtype.itemsize
+            column = Ragged(shapes, data).dense()
             if rows > 8 and not isinstance(column, Ragged):
                 self._packer.ragged.discard(path)
             return Table(form, [column], rows)

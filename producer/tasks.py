@@ -13,12 +13,13 @@ from marshal import dumps
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy import ndarray
 from xxhash import xxh3_64_intdigest
 
 from feedline.producer.board import READS, Board
 from feedline.producer.calls import name_of, reader_columns
 from feedline.producer.context import Dice, context, derive
-from feedline.producer.digest import SMALL_BYTES, digest
+from feedline.producer.digest import SMALL_BYTES, digest, holds_pointers
 from feedline.producer.node import Node, Traits, failure_of
 from feedline.producer.permutation import permute
 from feedline.producer.rows import Rows
@@ -194,20 +195,22 @@ class Shards(Tasks):
         def describe(row: int) -> str:
             return f"{'block' if self.blocks else 'sample'} {row} of shard {str(shard)[:500]}"
 
-        board, cells, blocks, small, running = trail.board, trail.board.cells, self.blocks, True, 0
+        board, cells, blocks, small, running = trail.board, trail.board.cells, self.blocks, not self.blocks, 0
         trail.place = (describe, 0)
         board.reading(trail)
         try:
             for row, item in enumerate(self.fn(shard), 1):
-                if blocks:
+                if small and row == 1:
+                    small = not holds_pointers(item)
+                if small:
+                    try:  # marshal walks a sample and its arrays in one call. Nothing ever loads these bytes.
+                        dump: Any = item if type(item) is ndarray and item.ndim == 1 else dumps(item, 2)
+                        running, small = xxh3_64_intdigest(dump, running) >> 32, len(dump) < SMALL_BYTES
+                    except (ValueError, BufferError):
+                        running, small = digest(item, running), False
+                elif blocks:
                     item = reader_columns(item)
                     running = digest(item.probes(), running)
-                elif small:
-                    try:  # Walks a sample and its arrays in one call. Nothing ever loads these bytes.
-                        dump = dumps(item, 2)
-                    except ValueError:
-                        dump = bytes(SMALL_BYTES) + b"%d" % digest(item)
-                    running, small = xxh3_64_intdigest(dump, running) >> 32, len(dump) < SMALL_BYTES
                 else:
                     running = digest(item, running)
                 trail.digest += running

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,6 +30,7 @@ from feedline.protocol.values import (
     widened,
 )
 
+_DTYPE, _AXES = attrgetter("dtype"), attrgetter("ndim")
 AS_LISTS = object()  # In place of a padding value: rows of differing shapes become a list.
 # Smaller batches are copies, so that keeping one, as people keep labels, doesn't keep its whole block.
 _VIEW_BYTES = 256 * KIB
@@ -76,7 +78,14 @@ def batches(
 
 
 def collate(rows: Sequence[Sample], pad: Any = None) -> Any:
-    arrays = set(map(type, rows)) == {np.ndarray} and all(map(travels, {row.dtype for row in rows}))
+    dtypes = set(map(_DTYPE, rows)) if set(map(type, rows)) == {np.ndarray} else ()
+    arrays = len(dtypes) == 1 and travels(rows[0].dtype)
+    if arrays and isinstance(pad, int | float) and set(map(_AXES, rows)) == {1}:  # Tokens, with no table in between.
+        lengths = list(map(len, rows))
+        batch = _blank(lengths, rows[0], _Stacking((), pad, None, True))
+        for number, row in enumerate(rows):
+            batch[number, : lengths[number]] = row
+        return batch
     return next(batches(tabulate(rows if arrays else list(map(canonical, rows))), (0, len(rows)), pad, share=True))
 
 
@@ -155,9 +164,8 @@ def _stack_ragged(column: Ragged, how: _Stacking) -> Iterator[Any]:
     data, starts, stops = column.located()
     lengths, source = column.shapes[:, 0].tolist(), data.data if data.dtype.kind in "iub" else data
     for first, stop in pairwise(how.bounds):
-        width = max(lengths[first:stop])
-        pad = _pad_value(how, data) if min(lengths[first:stop]) < width else 0
-        batch = np.full((stop - first, width), pad, data.dtype) if pad else np.zeros((stop - first, width), data.dtype)
+        batch = _blank(lengths[first:stop], data, how)
+        width = batch.shape[1]
         if width < WIDE_ROW:
             batch[np.arange(width) < column.shapes[first:stop]] = column.select(range(first, stop)).data
         else:
@@ -166,6 +174,13 @@ def _stack_ragged(column: Ragged, how: _Stacking) -> Iterator[Any]:
             for at, start, end in zip(range(0, len(flat), width), starts[first:stop], stops[first:stop]):
                 into[at : at + end - start] = source[start:end]
         yield batch
+
+
+def _blank(lengths: list[int], like: Array, how: _Stacking) -> Array:
+    """A batch of padding, for rows with one axis."""
+    shape = len(lengths), max(lengths)
+    pad = _pad_value(how, like) if min(lengths) < shape[1] else 0
+    return np.full(shape, pad, like.dtype) if pad else np.zeros(shape, like.dtype)
 
 
 def _stack_shapes(rows: Ragged, start: int, how: _Stacking) -> Any:

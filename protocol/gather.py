@@ -46,7 +46,7 @@ class Gather:
     def _ragged_room(self, leaf: int, rows: int, size: int, dtype: Dtype) -> Array:
         """Room right after the last part's, so that parts which come in order need no joining."""
         if leaf not in self._runs:
-            guess = size if rows == self._rows else min(size * self._rows * 5 // (4 * max(rows, 1)), size + 64 * MIB)
+            guess = size if rows == self._rows else min(2 * size * self._rows // max(rows, 1), size + 64 * MIB)
             self._runs[leaf] = self._empty((max(size, guess),), dtype), 0
         run, used = self._runs[leaf]
         if run.dtype != dtype or used + size > len(run):

@@ -302,6 +302,14 @@ def test_unseeded_augmentation_in_a_map_never_fails_a_job(then):
     assert list(map(int, rows_of(second))) == list(map(int, rows_of(first)))
 
 
+def test_arrays_of_objects_resume_in_another_process():
+    pipeline = fl.sharded(lambda shard: (np.array([f"row {n}", n], object) for n in range(300)), 1)
+    with fl.load(pipeline, workers=0) as first, fl.load(pipeline, workers=1) as second:
+        list(first.steps(100))
+        second.load_state_dict(first.state_dict())
+        assert list(second) == [[f"row {n}", n] for n in range(100, 300)]
+
+
 def test_an_error_that_looks_like_the_end_is_an_error(cluster):
     def stop_at_50(row):
         if row == 50:
