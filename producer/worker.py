@@ -23,12 +23,14 @@ from feedline.producer.sampler import Sampler
 from feedline.protocol.buffers import keep_freed_memory
 from feedline.protocol.chunk import NoRoom, Slot, chunk_bytes
 from feedline.protocol.errors import FeedlineError
+from feedline.protocol.logs import log_as_the_daemon_does
 
 PRIVATE_STREAM = "pipeline"  # The name that `fl.load` serves under.
 
 
 def load(source: list[str] | int, pipe: Pipe) -> dict[str, Pipeline]:
     """Load the pipelines, and tell the supervisor how that went."""
+    log_as_the_daemon_does()
     try:
         streams = (
             {PRIVATE_STREAM: loading.unpickled(source)} if isinstance(source, int) else loading.load_streams(source)

@@ -139,6 +139,15 @@ def test_any_name_or_message_stays_plain_text(processes):
     assert all(line[:2] == "20" for line in broker.log.splitlines())  # No message forges a line.
 
 
+def test_json_logs_cover_a_producers_children_and_its_last_error(here):
+    (here.folder / "loud.py").write_text(f"import logging\nlogging.getLogger('feedline').warning('%s', {NASTY!r})\n")
+    lines = run(here, "produce", "loud.py:train", "--log-format=JSON", code=1).splitlines()
+    warning, error = map(json.loads, lines)
+    assert (warning["level"], error["level"]) == ("warning", "error") and warning["pid"] != error["pid"]
+    assert warning["message"].startswith("[red]") and warning["message"].isprintable()
+    assert "has no 'train'" in error["message"]
+
+
 def test_the_metrics_port_is_off_by_default_and_outlasts_idle_connections(cluster):
     def ports(daemon):
         return sum(each.status == "LISTEN" for each in psutil.Process(daemon.pid).net_connections())
