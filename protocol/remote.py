@@ -159,6 +159,8 @@ class Remote:
         def tear_down() -> None:
             uplink.close()
             self._hang_up()
+            if self._door:
+                self._door.close()
             self.stock.close()
 
         return tear_down
@@ -175,9 +177,7 @@ class Remote:
     def _hang_up(self) -> None:
         if self._link:
             self._link.close()
-        if self._door:
-            self._door.close()
-        self._link = self._channel = self._door = self._opening = None
+        self._link = self._channel = self._opening = None
         for call in (*self.writes.values(), *self._reads.values()):
             call.pending = None
 
@@ -193,7 +193,9 @@ class Remote:
         with suppress(TimeoutError):
             channel.theirs = attach(message.holder, key) if shares_memory() else None
         if channel.theirs:
-            self._door, channel.offered = Door(self._loop, self.stock.holder, self.stock.fd, key), self.stock.holder
+            # One for all channels: a forked child would keep a closed one's name from being bound again.
+            self._door = self._door or Door(self._loop, self.stock.holder, self.stock.fd, key)
+            channel.offered = self.stock.holder
         self._link = DataClient(self._loop, self._address, new_ticket(key, message.holder), self._on_readable)
         self._opening, self._heard_at = Call(self._client.opening()), self._loop.now
         channel.post(_OPENING, self._opening.message)

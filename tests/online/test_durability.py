@@ -63,7 +63,9 @@ def test_every_row_of_eight_writers_reaches_two_jobs_once_and_in_order_while_the
                 restart(broker)
         finally:
             stop.set()
-        pushed = [one.result() for one in work][2:]
+        pushed = [one.result() for one in work[2:]]
+        for reading in work[:2]:
+            reading.result()
     assert counts == [pushed, pushed]
 
 
