@@ -39,7 +39,47 @@ _HOMES = {
 _MODULES = {name: f"feedline.{home}" for home, names in _HOMES.items() for name in names.split()}
 
 if TYPE_CHECKING:
+    from feedline.consumer.loader import Loader as Loader
+    from feedline.consumer.replay import Replay as Replay
+    from feedline.consumer.subscribe import subscribe as subscribe
+    from feedline.consumer.variable import Variable as Variable
+    from feedline.embedded import load as load
+    from feedline.exporting import export as export
+    from feedline.on_ray import produce_on_ray as produce_on_ray
+    from feedline.producer import image as image
     from feedline.producer.context import context as context
+    from feedline.producer.formats.audio import read_audio as read_audio
+    from feedline.producer.formats.csv import read_csv as read_csv
+    from feedline.producer.formats.files import read_files as read_files
+    from feedline.producer.formats.hdf5 import read_hdf5 as read_hdf5
+    from feedline.producer.formats.image_list import image_list as image_list
+    from feedline.producer.formats.images import image_folder as image_folder
+    from feedline.producer.formats.jsonl import read_jsonl as read_jsonl
+    from feedline.producer.formats.mat import read_mat as read_mat
+    from feedline.producer.formats.numpy import read_numpy as read_numpy
+    from feedline.producer.formats.parquet import read_parquet as read_parquet
+    from feedline.producer.formats.records import read_idx as read_idx
+    from feedline.producer.formats.records import read_records as read_records
+    from feedline.producer.formats.text import read_text as read_text
+    from feedline.producer.formats.tfrecord import read_tfrecord as read_tfrecord
+    from feedline.producer.formats.webdataset import read_webdataset as read_webdataset
+    from feedline.producer.pipeline import Pipeline as Pipeline
+    from feedline.producer.sources import arrays as arrays
+    from feedline.producer.sources import concat as concat
+    from feedline.producer.sources import indexed as indexed
+    from feedline.producer.sources import live as live
+    from feedline.producer.sources import mix as mix
+    from feedline.producer.sources import sharded as sharded
+    from feedline.producer.sources import zip as zip
+    from feedline.producer.writer import Writer as Writer
+    from feedline.protocol.errors import DataLost as DataLost
+    from feedline.protocol.errors import FeedlineError as FeedlineError
+    from feedline.protocol.errors import Finished as Finished
+    from feedline.protocol.errors import Mismatch as Mismatch
+    from feedline.protocol.errors import RemoteError as RemoteError
+    from feedline.protocol.errors import ShapeError as ShapeError
+    from feedline.protocol.errors import Timeout as Timeout
+    from feedline.protocol.errors import UsageError as UsageError
 else:
     __all__ = [*sorted(_MODULES), "image"]
 

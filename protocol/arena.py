@@ -17,6 +17,7 @@ from contextlib import suppress
 import numpy as np
 
 from feedline.protocol.chunk import ALIGNMENT, read_chunk
+from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import ProtocolError
 from feedline.protocol.keys import Key
 from feedline.protocol.link import Loop
@@ -48,12 +49,15 @@ class ArenaReader:
             inside = place.offset + max(place.size, ALIGNMENT) <= len(self._memory)
             return inside and STAMP.unpack_from(self._map, place.offset)[0] == place.stamp
 
+    def bytes_at(self, place: Place) -> Array:
+        return self._memory[place.offset : place.offset + place.size]
+
     def table(self, place: Place) -> Table | None:
         """Views of the chunk, or None if it is gone."""
         table = self._open.get(place.stamp)
         if table is None:
             try:
-                table = read_chunk(self._memory[place.offset : place.offset + place.size])
+                table = read_chunk(self.bytes_at(place))
             except ProtocolError:
                 if self.holds(place):
                     raise

@@ -145,7 +145,7 @@ class Channel:
         if letter.place:
             if not (self.theirs and self.theirs.holds(letter.place)):
                 raise ProtocolError("a letter's chunk isn't in a mapped arena")
-            memory = self.theirs._memory[letter.place.offset : letter.place.offset + letter.place.size]
+            memory = self.theirs.bytes_at(letter.place)
             return Letter(letter.number, message, Parcel(memory, letter.place))
         parcel = self._room(size)
         if not letter.inline:

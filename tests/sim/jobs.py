@@ -155,7 +155,7 @@ class Rank(Peer):
             cursor = welcome.cursor
             job.joined_at = job.joined_at or cursor
             assert cursor == job.joined_at or not _remembered(self.world, _KEEP_JOINS), "ranks joined at different rows"
-        self._position = Position(self, self.cut, _UNPACKER, cursor or Cursor(job.first_epoch))
+        self._position = Position(self, self.cut, _UNPACKER, _UNPACKER.items, cursor or Cursor(job.first_epoch))
         self._position.next_params = next_params
         self._expect(variants)
 

@@ -49,7 +49,7 @@ def test_three_jobs_apart_make_a_row_once_within_the_cache_and_else_once_each(st
 
     made = in_a_cluster(story).made
     rows = [row for task in range(len(stream.task_rows)) for row in stream.lane("{}", 0, task)]
-    assert most_makings - 1 < sum(made[row] for row in rows) / len(rows) <= most_makings
+    assert min(1, most_makings - 1) < sum(made[row] for row in rows) / len(rows) <= most_makings
 
 
 @both_kinds

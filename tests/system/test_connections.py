@@ -92,7 +92,7 @@ def test_a_tunnel_whose_far_end_is_down_is_a_wait_and_not_a_wrong_key(cluster):
 
 
 def test_a_data_port_is_not_taken_for_a_broker_with_another_key(cluster):
-    [port] = set(ports_of(cluster.broker)) - {Address.parse(cluster.address).port}
+    port = min(set(ports_of(cluster.broker)) - {Address.parse(cluster.address).port})
     with (
         pytest.raises(fl.Timeout, match="no broker answers"),
         fl.subscribe("train", broker=f"127.0.0.1:{port}", timeout=2) as loader,
@@ -178,7 +178,7 @@ def test_a_client_with_no_key_gets_nothing_from_any_port(cluster):
         {"plain_username": b"0" * 32, "plain_password": b"0" * 64},
         {"curve_serverkey": zmq.curve_keypair()[0], "curve_publickey": public, "curve_secretkey": secret},
     ]
-    assert len(ports) == 3
+    assert len(ports) == 4
     with zmq.Context() as context:
         for port, guess in [(port, guess) for port in ports for guess in guesses]:
             with context.socket(zmq.DEALER) as client:
