@@ -43,9 +43,10 @@ class Step(Tasks):
 
     def placed(self, task: int, epoch: int, trail: Trail) -> Iterator[_Placed]:
         copy = not (self.source.fresh and (trail.apart or self.source.inputs))  # As `private` does, with a call less.
+        ndarray = np.ndarray
         for sample in self.source.samples(task, epoch, trail):
             place = trail.place
-            yield (sample.copy() if type(sample) is np.ndarray else snapshot(sample)) if copy else sample, place
+            yield (sample.copy() if type(sample) is ndarray else snapshot(sample)) if copy else sample, place
             trail.place = place  # Later steps move it, and the next sample may be of the same block.
 
 

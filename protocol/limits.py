@@ -41,9 +41,8 @@ LEASES_PER_WORKER = 2  # One being made and one waiting, so that a worker never 
 BLOCK_BYTES = 4 * MIB  # A loader fetches small steps together, up to this much.
 MAX_BLOCK_STEPS = 2_048
 MARK_ROWS = 1_024  # A reader trims what it knows of a lane once that is longer.
-PREFETCH_BYTES = (
-    16 * MIB
-)  # What a loader keeps ready by default, if that is more than two blocks. Twice this by network.
+# What a loader keeps ready by default, if that is more than two blocks. By network it is twice this.
+PREFETCH_BYTES = 16 * MIB
 PIECE_BYTES = 5 * MIB  # One sealed frame. Fewer calls, each of which waits for the GIL, beat staying in the cache.
 WANTS_IN_A_WINDOW = 8  # How often a reader reports its place while it reads the rows that it has asked for.
 CROWD_PEERS = 64  # With more, a broker gathers its work and its mail, which costs each peer a little delay.

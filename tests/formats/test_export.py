@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import feedline as fl
-from feedline.export_command import export as export_command
+from feedline.cli import main
 from feedline.producer.formats import export as shard_folder
 from feedline.producer.formats import export_shards
 
@@ -224,6 +224,6 @@ def test_the_command_shows_progress_on_a_terminal(tmp_path):
     script = Path(tmp_path, "to_export.py")
     script.write_text("import feedline as fl\nrows = fl.indexed([{'x': b'%d' % n} for n in range(5)]).batch(2)\n")
     arguments = [f"{script}:rows", str(tmp_path / "out"), "--format", "webdataset", "--shards", "2", "--workers", "1"]
-    result = CliRunner().invoke(export_command, arguments, env={"FORCE_COLOR": "1"}, catch_exceptions=False)
+    result = CliRunner().invoke(main, ["export", *arguments], env={"FORCE_COLOR": "1"}, catch_exceptions=False)
     assert "5/5" in result.output and "Wrote 2 shards" in result.output
     assert sorted(read_numbers("webdataset", tmp_path / "out")) == list(range(5))
