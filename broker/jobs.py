@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from feedline.broker.directory import Stream
 from feedline.broker.peers import Reader
+from feedline.protocol.gauges import Pulse
 from feedline.protocol.limits import SPARE_S
 from feedline.protocol.messages import Begun, Together
 from feedline.protocol.order import Cursor
@@ -46,9 +48,9 @@ class Jobs:
             job.members.pop(reader, None)
             job.left_at = now
 
-    def joining_point(self, reader: Reader, stream: Stream) -> Cursor:
+    def joining_point(self, reader: Reader, stream: Stream, pulses: Mapping[Reader, Sequence[Pulse]]) -> Cursor:
         """Where the leading job is. All ranks of the joining job get the first answer."""
-        cursors = [other.cursor for other in stream.readers if other.cursor]
+        cursors = [_place(other.cursor, pulses.get(other), stream) for other in stream.readers if other.cursor]
         leader = max(
             cursors, key=lambda cursor: (cursor.params == Cursor().params, cursor.epoch, cursor.row), default=None
         )
@@ -102,3 +104,10 @@ class Jobs:
                 self._tell(job)
             elif now - job.left_at > SPARE_S:
                 del self._jobs[key]
+
+
+def _place(fetched: Cursor, pulses: Sequence[Pulse] | None, stream: Stream) -> Cursor:
+    """A loader fetches small data whole epochs ahead of its trainer, and a job that joins mustn't skip those."""
+    if not pulses or not pulses[-1].step or pulses[-1].epoch >= fetched.epoch:
+        return fetched
+    return Cursor(pulses[-1].epoch, fetched.params, pulses[-1].row if stream.info.order.plain else 0)

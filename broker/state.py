@@ -302,7 +302,8 @@ class BrokerState:
             self.online.seat(reader)
             self._explain(reader)
             return
-        reader.peer.send(m.ReaderWelcome(stream.info, self.jobs.joining_point(reader, stream) if hello.join else None))
+        joins_at = self.jobs.joining_point(reader, stream, self.monitor.pulses) if hello.join else None
+        reader.peer.send(m.ReaderWelcome(stream.info, joins_at))
         for producer in stream.producers:
             if producer.at:
                 reader.peer.send(producer.at)

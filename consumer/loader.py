@@ -68,7 +68,7 @@ class Loader:
         self._position()
         length = self._info.order.length
         if length is None:
-            raise TypeError(f"the length of {self._name} isn't known until an epoch has run")
+            raise TypeError(f"the length of {self._name} isn't known ahead")
         return self._cut.count_steps(length)
 
     def __bool__(self) -> bool:

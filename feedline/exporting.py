@@ -11,6 +11,7 @@ from typing import Any
 from feedline.embedded import load
 from feedline.producer.formats.export import FORMATS, MAX_SHARDS, claimed, write_shards
 from feedline.producer.formats.paths import is_url
+from feedline.producer.live import is_endless
 from feedline.producer.pipeline import Pipeline
 from feedline.protocol.errors import UsageError, whole_number
 
@@ -33,6 +34,8 @@ def export(
         raise UsageError(f"export takes a pipeline, not a {type(pipeline).__name__}. Wrap a dataset in fl.indexed.")
     if pipeline.whole:
         raise UsageError("export writes samples, and this pipeline makes whole batches. End it before batch or bucket.")
+    if is_endless(pipeline.node) and pipeline.order.length is None:
+        raise UsageError("fl.live never ends, so its export would fill the disk. End the pipeline with .take(n).")
     if not isinstance(format, str) or format.lower() not in FORMATS:
         raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
     shards = None if shards is None else whole_number("shards", shards, 1, MAX_SHARDS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from feedline.protocol.batch import AS_LISTS, batches
@@ -15,6 +15,15 @@ from feedline.protocol.values import Path, Sample, kind_of
 
 def name_of(fn: Any) -> str:
     return str(getattr(fn, "__name__", None) or getattr(getattr(fn, "func", None), "__name__", type(fn).__name__))
+
+
+def checked_samples(result: Iterable[Sample], step: str) -> Iterable[Sample]:
+    """Refuses one sample in place of many: a dict would give its keys as rows, and a string its letters."""
+    if kind_of(result) in ("none", "dict", "str", "bytes", "python"):
+        raise UsageError(
+            f"{step}'s function returned a {type(result).__name__}. Yield samples, or return a list of them."
+        )
+    return result
 
 
 def on_field(fn: Callable[[Any], Any], field: Any) -> Callable[[Sample], Sample]:

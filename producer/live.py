@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from feedline.producer.board import Board
-from feedline.producer.calls import name_of
+from feedline.producer.calls import checked_samples, name_of
 from feedline.producer.context import Context, within
 from feedline.producer.maker import Maker, Request, failure_from
 from feedline.producer.node import Node, Traits
@@ -42,7 +42,7 @@ class Endless(Shards):
             trail.place, empty_runs = (describe, 0), empty_runs + 1
             trail.board.reading(trail)
             try:
-                for row, sample in enumerate(fn()):
+                for row, sample in enumerate(checked_samples(fn(), "live")):
                     trail.place, empty_runs = (describe, row), 0
                     yield snapshot(sample) if trail.apart else sample
                     trail.place = (describe, row + 1)

@@ -15,7 +15,7 @@ from zlib import crc32
 
 import numpy as np
 
-from feedline.producer.calls import name_of, on_field
+from feedline.producer.calls import checked_samples, name_of, on_field
 from feedline.producer.context import Context, context, switch
 from feedline.producer.digest import digest
 from feedline.producer.node import Blamed, Traits
@@ -23,7 +23,7 @@ from feedline.producer.tasks import Guard, Ranges, Shards, Tasks, Trail
 from feedline.protocol.batch import RowsDisagree, collate
 from feedline.protocol.errors import UsageError
 from feedline.protocol.order import GIVEN_SHIFT, YIELDED_SHIFT, Phase
-from feedline.protocol.values import Sample, kind_of, snapshot
+from feedline.protocol.values import Sample, snapshot
 
 T = TypeVar("T")
 _Placed = tuple[Sample, Any]  # A sample, and the trail's place when it was read.
@@ -177,12 +177,7 @@ class Apply(Expanding):
 
 
 def _yielded(fn: Callable[[Any], Iterable[Any]], argument: Any, step: str) -> Iterator[Sample]:
-    result = fn(argument)
-    if kind_of(result) in ("none", "dict", "str", "bytes", "python"):
-        raise UsageError(
-            f"{step}'s function returned a {type(result).__name__}. Yield samples, or return a list of them."
-        )
-    yield from result
+    yield from checked_samples(fn(argument), step)
 
 
 def _run_in(inner: Context, items: Iterator[T]) -> Iterator[T]:

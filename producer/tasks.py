@@ -17,7 +17,7 @@ from numpy import ndarray
 from xxhash import xxh3_64_intdigest
 
 from feedline.producer.board import READS, Board
-from feedline.producer.calls import name_of, reader_columns
+from feedline.producer.calls import checked_samples, name_of, reader_columns
 from feedline.producer.context import Dice, context, derive
 from feedline.producer.digest import SMALL_BYTES, digest, holds_pointers
 from feedline.producer.node import Node, Traits, failure_of
@@ -199,7 +199,7 @@ class Shards(Tasks):
         trail.place = (describe, 0)
         board.reading(trail)
         try:
-            for row, item in enumerate(self.fn(shard), 1):
+            for row, item in enumerate(checked_samples(self.fn(shard), "sharded"), 1):
                 if small and row == 1:
                     small = not holds_pointers(item)
                 if small:

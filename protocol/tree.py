@@ -248,7 +248,8 @@ def converted(value: Any, convert: Convert) -> Any:
         return value
     kind = kind_of(value)
     if kind in ("array", "tensor"):
-        return convert(as_array(value))
+        array = as_array(value)
+        return convert(array if array.ndim else array[()])  # A number, as a row of a plain column is.
     if kind == "dict":
         return {key: converted(item, convert) for key, item in value.items()}
     if kind in CONTAINERS:
