@@ -50,7 +50,7 @@ class Jobs:
 
     def joining_point(self, reader: Reader, stream: Stream, pulses: Mapping[Reader, Sequence[Pulse]]) -> Cursor:
         """Where the leading job is. All ranks of the joining job get the first answer."""
-        cursors = [_place(other.cursor, pulses.get(other), stream) for other in stream.readers if other.cursor]
+        cursors = [_place(other, other.cursor, pulses.get(other), stream) for other in stream.readers if other.cursor]
         leader = max(
             cursors, key=lambda cursor: (cursor.params == Cursor().params, cursor.epoch, cursor.row), default=None
         )
@@ -68,7 +68,7 @@ class Jobs:
         return job.joins_at
 
     def begin(self, reader: Reader, begun: Begun) -> None:
-        job, rank = self._of(reader), reader.hello.rank
+        job, rank, reader.begun_epoch = self._of(reader), reader.hello.rank, begun.epoch
         if job is None:
             return
         job.begun[rank] = begun
@@ -106,8 +106,10 @@ class Jobs:
                 del self._jobs[key]
 
 
-def _place(fetched: Cursor, pulses: Sequence[Pulse] | None, stream: Stream) -> Cursor:
+def _place(reader: Reader, fetched: Cursor, pulses: Sequence[Pulse] | None, stream: Stream) -> Cursor:
     """A loader fetches small data whole epochs ahead of its trainer, and a job that joins mustn't skip those."""
-    if not pulses or not pulses[-1].step or pulses[-1].epoch >= fetched.epoch:
+    epoch = reader.begun_epoch
+    if epoch is None or epoch >= fetched.epoch:
         return fetched
-    return Cursor(pulses[-1].epoch, fetched.params, pulses[-1].row if stream.info.order.plain else 0)
+    row = pulses[-1].row if pulses and pulses[-1].epoch == epoch and stream.info.order.plain else 0
+    return Cursor(epoch, fetched.params, row)

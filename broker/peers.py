@@ -74,7 +74,8 @@ class Reader:
     hello: ReaderHello
     stream: Stream | None = None
     live: LiveStream | None = None  # In place of `stream`.
-    cursor: Cursor | None = None
+    cursor: Cursor | None = None  # Where it is fetching.
+    begun_epoch: int | None = None  # Where its trainer is.
     params: dict[int, str] = field(default_factory=dict)
     ranges: dict[LaneId, Range] = field(default_factory=dict)  # Most urgent first.
     need: tuple[LaneId, int] | None = None

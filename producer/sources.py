@@ -99,6 +99,8 @@ def _shards(fn: Any, shards: Any, interleave: int, parallel: int, *, blocks: boo
 def _inputs(step: str, pipelines: Sequence[Pipeline]) -> tuple[tuple[Any, ...], bool]:
     """The pipelines' nodes, and whether their rows are whole batches."""
     if not isinstance(pipelines, list | tuple) or not pipelines or not all(isinstance(p, Pipeline) for p in pipelines):
+        if step != "mix" and len(pipelines) == 1 and isinstance(pipelines[0], list | tuple):
+            raise UsageError(f"{step} takes its pipelines one by one, not in a list: fl.{step}(*pipelines)")
         raise UsageError(f"{step} needs one or more pipelines. Wrap a data set in fl.indexed(...) or fl.arrays(...).")
     opened = [pipeline.opened(step) for pipeline in pipelines]
     if len({pipeline.whole for pipeline in opened}) > 1:

@@ -196,7 +196,8 @@ def _stack_shapes(rows: Ragged, start: int, how: _Stacking) -> Any:
         how.disagree(
             start + odd,
             f"has shape {tuple(shapes[odd].tolist())}, but the rows before it have {tuple(shapes[0].tolist())}. "
-            "Pad them with .batch(size, pad=0), group them by length with .bucket(...), or give a collate_fn.",
+            "Give the loader a collate_fn, or in a pipeline pad them with .batch(size, pad=0) or group them by "
+            "length with .bucket(...).",
         )
     batch = np.full(batch_shape, _pad_value(how, data), data.dtype)
     for padded, row in zip(batch, rows.rows()):
