@@ -112,7 +112,7 @@ class Window:
         planner = self._planner
         if planner and planner.next_params != next_params:
             planner.next_params, self._moved = next_params, True
-            if planner.cursor.epoch > epoch:
+            if planner.cursor.epoch > epoch and not self.error:  # An error stands for the rows that it has cost.
                 self._drop_from(epoch + 1)
                 self._replan(Cursor(epoch + 1, next_params), planner.cut, next_params)
 

@@ -254,7 +254,14 @@ class Host:
         return worker
 
     def _close(self, stream: str, lane: LaneId, row: int) -> None:
-        self.orders.append((self._unlist(stream, lane, row).number, Release(stream, lane, row)))
+        worker = self._unlist(stream, lane, row)
+        self.orders.append((worker.number, Release(stream, lane, row)))
+        later = [at for at, owner in self.generators.get((stream, lane), {}).items() if owner is worker and at > row]
+        for job in worker.jobs:
+            its_lane = (job.lease.stream, job.lease.lane) == (stream, lane)
+            if its_lane and not job.made and row <= job.lease.start < min(later, default=job.lease.start + 1):
+                job.made = True  # It goes on with this generator before the Release arrives, and with no other.
+                break
 
     # Deciding.
 
