@@ -322,10 +322,12 @@ class Window:
         if planner is None or not self._seated:
             return
         need = self._need()
-        if need and self._has(need) and not (told and told.need == need):
-            need = None  # It is on its way. If it is evicted first, it will be asked for and then stay pinned.
-        pin_is_spent = told and told.need and told.need != need and self._has(told.need)
-        if told and not self._moved and need in (None, told.need) and not pin_is_spent:
+        if (
+            told
+            and not self._moved
+            and (need is None or need == told.need)
+            and not (told.need and self._has(told.need))
+        ):
             return
         self._moved, self._untold_rows = False, 0
         ranges = self._ranges(planner)

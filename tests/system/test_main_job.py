@@ -83,6 +83,7 @@ def test_four_jobs_with_different_batch_sizes_cost_one_production(cluster, epoch
     def counted(row):
         with open(calls, "ab") as file:
             file.write(b".")
+        time.sleep(0.0002)  # The producers are the limit. Otherwise jobs of unlike speeds drift apart, as they may.
         return np.full(128, row)
 
     rows = 1000
