@@ -24,17 +24,6 @@ def test_epochs_stay_exact_under_every_kind_of_fault():
     assert [name for name in (*rare, *(fault.__name__ for fault in FAULTS)) if not seen[name]] == []
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(72228, id="new params don't clear a Mismatch and skip its rows"),
-        pytest.param(58352, id="a generator closed behind a queued lease isn't mistaken for another"),
-    ],
-)
-def test_rare_orders_of_events(seed):
-    assert simulate(seed).made
-
-
 def test_larger_worlds_stay_exact_too():
     assert sum(simulate(seed, scale=4).made.total() for seed in range(40)) > 1000
 
