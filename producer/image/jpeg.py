@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +66,9 @@ class Jpeg:
             pixels = flipped(pixels, vertical=True)
         if mirror_columns:
             pixels = flipped(pixels, vertical=False)
-        return transposed(pixels) if transpose else pixels
+        cv2 = _libraries()[1]
+        rgb: Pixels = cv2.cvtColor(transposed(pixels) if transpose else pixels, cv2.COLOR_RGBA2RGB)
+        return rgb
 
     def _stored_region(self, box: Box, size: Size, interpolation: str) -> Pixels | None:
         spare = min(box.height / size[0], box.width / size[1]) / LEFT_TO_RESIZER
@@ -84,24 +88,31 @@ class Jpeg:
         return resized(covering, size, interpolation, tuple(edge / shrink for edge in window))
 
     def _decode(self, rows: int, shrink: int) -> Pixels | None:
-        """Decode at least the first `rows` rows.
+        """Decode at least the first `rows` rows, with a fourth channel: SIMD code is quicker on such pixels.
 
         The decoder has no way to stop early, so it is given a header with a smaller height. Having written those
         rows, it skips to the end-of-image marker and reports the skip. It reports only its first complaint, so that
         one also shows that the rows were sound and that the file isn't cut short.
         """
-        data, (height, width) = self.data, self.stored
+        data: bytes | bytearray = self.data
+        height, width = self.stored
         if self.height_offset is not None and rows < height:
             height = rows
-            data = b"".join([data[: self.height_offset], rows.to_bytes(2, "big"), data[self.height_offset + 2 :]])
-        pixels = np.empty((-(-height // shrink), -(-width // shrink), 3), np.uint8)
-        decode = need("simplejpeg", "images").decode_jpeg
+            data = bytearray(data)
+            struct.pack_into(">H", data, self.height_offset, rows)
+        pixels = np.empty((-(-height // shrink), -(-width // shrink), 4), np.uint8)
+        decode = _libraries()[0].decode_jpeg
         try:
-            decode(data, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels, strict=True)
+            decode(data, "rgbx", min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels, strict=True)
         except ValueError as complaint:
             if height == self.stored[0] or not str(complaint).endswith(STOPPED_EARLY):
                 return None
         return pixels
+
+
+@functools.cache
+def _libraries() -> tuple[Any, Any]:
+    return need("simplejpeg", "images"), need("cv2", "images")
 
 
 def _segments(data: bytes) -> dict[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -49,20 +50,31 @@ def resized(pixels: Pixels, size: Size, interpolation: str, window: tuple[float,
         picked: Pixels = pixels.take(rows, axis=0).take(columns, axis=1)
         return picked
 
-    library = need("cykooz_resizer", "images")
+    if pixels.dtype == np.uint8 and pixels.shape[2] <= 4:
+        return _convolved(pixels, size, interpolation, window)
+    return _interpolated(pixels, lambda part, _: _convolved(part, size, interpolation, window))
+
+
+def _convolved(pixels: Pixels, size: Size, interpolation: str, window: tuple[float, ...] | None) -> Pixels:
+    height, width, channels = pixels.shape
+    library, kind, options = _resizing(pixels.dtype, channels, interpolation)
+    if window:
+        options = options.copy()
+        options.crop_box = library.CropBox(*window)
     if not hasattr(_per_thread, "resizer"):
         _per_thread.resizer = library.Resizer()
+    target = library.ImageData(size[1], size[0], kind)
+    _per_thread.resizer.resize(library.ImageData(width, height, kind, pixels.tobytes()), target, options)
+    return np.ndarray((*size, channels), pixels.dtype, target.get_buffer())
+
+
+@functools.cache
+def _resizing(dtype: np.dtype[Any], channels: int, interpolation: str) -> tuple[Any, Any, Any]:
+    """The library, its name for such pixels, and its options."""
+    library = need("cykooz_resizer", "images")
+    kind = library.PixelType[("U8" if dtype == np.uint8 else "F32") + (f"x{channels}" if channels > 1 else "")]
     algorithm = library.ResizeAlg.convolution(library.FilterType[FILTERS[interpolation]])
-    options = library.ResizeOptions(algorithm, use_alpha=False, crop_box=window and library.CropBox(*window))
-
-    def convolve(part: Pixels, _: slice) -> Pixels:
-        height, width, channels = part.shape
-        kind = library.PixelType[("U8" if part.dtype == np.uint8 else "F32") + (f"x{channels}" if channels > 1 else "")]
-        target = library.ImageData(size[1], size[0], kind)
-        _per_thread.resizer.resize(library.ImageData(width, height, kind, part.tobytes()), target, options)
-        return np.frombuffer(target.get_buffer(), part.dtype).reshape(*size, channels)
-
-    return _interpolated(pixels, convolve)
+    return library, kind, library.ResizeOptions(algorithm, use_alpha=False)
 
 
 def _moved(pixels: Pixels, work: Callable[[Pixels, slice], Pixels]) -> Pixels:

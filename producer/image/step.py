@@ -13,6 +13,7 @@ from feedline.producer.image.picture import is_picture, stored_values
 from feedline.protocol.errors import ShapeError
 
 Result = tuple[Pixels, list[Pixels]]  # An image and its masks.
+BARE = (bytes, np.ndarray)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +33,8 @@ class Step:
         return f"{self.__name__}({settings})"
 
     def __call__(self, sample: Any) -> Any:
+        if isinstance(sample, BARE):  # Mostly so, and quicker to tell than a Mapping.
+            return self._laid_out(self.work(sample, [], **self.settings)[0], flat=False)
         if isinstance(sample, Mapping):
             if "image" not in sample:
                 raise ShapeError(

@@ -71,7 +71,7 @@ def test_detail_too_fine_to_keep_does_not_alias(side):
 
 
 def test_rows_below_a_crop_are_not_decoded():
-    assert read_header(encoded(photo(400, 64)))._decode(rows=50, shrink=1).shape == (50, 64, 3)
+    assert read_header(encoded(photo(400, 64)))._decode(rows=50, shrink=1).shape == (50, 64, 4)
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}], ids=str)
