@@ -18,12 +18,14 @@ from feedline.producer.formats.columns_arrow import arrow, dtype_of, nulls_of, n
 from feedline.producer.formats.columns_scratch import UNPACK_LIMIT_BYTES, Scratch
 from feedline.producer.formats.paths import FileError, file_size
 from feedline.producer.sources import indexed, sharded_columns
+from feedline.protocol.errors import whole_number
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
 SAMPLE_BYTES = 32 << 20  # Of parsed rows, from which a stream takes its types.
-SHARD_BYTES = 128 << 20  # A stream cuts larger files into shards of about this size, where the format allows.
+# A stream cuts files into shards, where the format allows: one for each task, but between these sizes.
+SMALLEST_SHARD_BYTES, SHARD_BYTES = 4 << 20, 128 << 20
 BATCH_BYTES = 32 << 20  # Of strings and lists in a scratch file. A read makes a call for each batch that it touches.
 
 
@@ -37,8 +39,9 @@ class Format(ABC):
     def tables(self, shard: Any) -> Iterator[Any]:
         """The rows of a path, or of one of `shards`, in tables of about a megabyte. At least one, if empty."""
 
-    def shards(self, files: list[str]) -> list[Any]:
-        return files
+    @abstractmethod
+    def shards(self, path: str, shard_bytes: int) -> list[Any]:
+        """Pieces of a file, of about that size, that can be read apart."""
 
     def check(self, files: list[str], *, seen_all: bool) -> None:  # noqa: B027
         """Raise for what can only be judged once the files, or their first rows, have been seen."""
@@ -47,7 +50,10 @@ class Format(ABC):
 def read_tables(files: list[str], form: Format, stream: bool | None, parallel: int) -> Pipeline:
     if not (_are_large(files) if stream is None else stream):
         return indexed(_Unpacked(files, form))
-    shards = form.shards(files)
+    shard_bytes = SHARD_BYTES
+    if len(files) < whole_number("parallel", parallel):
+        shard_bytes = min(SHARD_BYTES, max(SMALLEST_SHARD_BYTES, sum(map(file_size, files)) // parallel + 1))
+    shards = [shard for path in files for shard in form.shards(path, shard_bytes)]
     seen = 0
     for table in (table for shard in shards for table in form.tables(shard)):
         seen += table.nbytes

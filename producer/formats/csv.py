@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from feedline.producer.formats.columns import UNNAMED, Columns, Selection, match
 from feedline.producer.formats.columns_arrow import arrow, arrow_types, whole
 from feedline.producer.formats.columns_tables import Format, read_tables
-from feedline.producer.formats.csv_layout import Layout, Options, find_layout, whole_rows
+from feedline.producer.formats.csv_layout import Layout, Options, find_layout
+from feedline.producer.formats.csv_rows import row_start, whole_rows
 from feedline.producer.formats.csv_values import MISSING, Column
 from feedline.producer.formats.paths import FileError, Paths, expand
-from feedline.producer.formats.text import blocks, checked_encoding
+from feedline.producer.formats.text import Part, blocks, checked_encoding, line_shards
 from feedline.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
 TOTAL = re.compile(rb'(?i)"?(grand )?(totals?|sum):?"?[,;\t|]')
+SEAM_BYTES = 1 << 20  # What is looked at to find a row's start in the middle of a file.
 
 
 def read_csv(
@@ -80,10 +84,24 @@ class _Csv(Format):
         self._names: list[str] | None = None  # Of the first file.
         self._columns: dict[str, Column] = {}
 
+    def shards(self, path: str, shard_bytes: int) -> list[Any]:
+        @functools.cache
+        def layout() -> Layout:
+            return find_layout(next(blocks(path, self._encoding))[1], path, self._layout)
+
+        def next_row(file: BinaryIO) -> int | None:
+            at, lines = file.tell(), file.read(SEAM_BYTES)
+            start = row_start(lines[: lines.rfind(b"\n") + 1], layout(), self._layout)
+            return None if start is None else at + start
+
+        first, *others = line_shards(path, self._encoding, shard_bytes, next_row)
+        return [first, *(part._replace(layout=dataclasses.replace(layout(), first_line=1)) for part in others)]
+
     def tables(self, shard: Any) -> Iterator[Any]:
         lines = blocks(shard, self._encoding)
         first = next(lines)
-        layout = find_layout(first[1], shard, self._layout)
+        is_part = isinstance(shard, Part)
+        layout = (is_part and shard.layout) or find_layout(first[1], shard, self._layout)
         places = self._places(layout, shard)
         rows, last = 0, b""
         for line, text in whole_rows(itertools.chain([first], lines), shard, layout, self._layout):
@@ -99,7 +117,7 @@ class _Csv(Format):
             rows += table.num_rows
             last = text[-4096:].rstrip(b"\n").rpartition(b"\n")[2] or last
             yield table
-        if rows > 2 and TOTAL.match(last):
+        if rows > 2 and TOTAL.match(last) and not (is_part and shard.end):
             warnings.warn(
                 f"the last row of {shard!r} looks like totals, and is read as a row: {last!r:.80}", stacklevel=1
             )

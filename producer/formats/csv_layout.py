@@ -1,4 +1,4 @@
-"""Find a CSV file's separator and header, and cut its text into runs of whole, tidy rows."""
+"""Find a CSV file's separator and header."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from feedline.producer.formats.columns import listed
 from feedline.producer.formats.csv_values import NUMBER
 from feedline.producer.formats.paths import FileError
-from feedline.producer.formats.text import MAX_ROW_BYTES
 
 SEPARATORS = "\t;,|"  # On a tie the earlier wins: commas are the likelier to be inside values.
 HEAD_BYTES = 1 << 16
-QUOTED = b"\xff"  # Stands for a quoted field. UTF-8 never has this byte.
 
 
 @dataclass(frozen=True)
@@ -173,62 +171,3 @@ def _decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
         comma = comma or re.search(r"(?m)^[-+]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)$", text)
         point = point or (comma and re.search(r"(?m)^[-+]?\d+\.(\d{1,2}|\d{4,})$", text))
     return None if bool(point) == bool(comma) else "." if point else ","
-
-
-def whole_rows(
-    blocks: Iterable[tuple[int, bytes]], path: str, layout: Layout, options: Options
-) -> Iterator[tuple[int, bytes]]:
-    """Cut runs of lines anew, below the header and outside quotes. Unless verbatim, padding and empty rows go."""
-    mark = re.escape(layout.delimiter.encode())
-    opening = rb'(?<![^%b\n]) *"' % mark if layout.spaced else rb'"(?<![^%b\n]")' % mark
-    quoted = re.compile(rb'(%b[^"]*(?:""[^"]*)*(?:"|\Z))' % opening)
-    rest, line = b"", layout.first_line
-    for first, block in blocks:
-        if first < layout.first_line:
-            lines = block.split(b"\n", layout.first_line - first)
-            block = lines[-1]
-        if not rest:
-            line = max(first, layout.first_line)
-        text = rest + block
-        pieces = quoted.split(text) if options.quotes and b'"' in text else [text]
-        outside, inside = QUOTED.join(pieces[::2]), pieces[1::2]
-        if inside and (stray := re.search(rb"\xff *[^ %b\n]" % mark, outside)):
-            field = outside.count(QUOTED, 0, stray.start())
-            at = line + b"".join(pieces[: 2 * field + 1]).count(b"\n")
-            raise FileError(
-                f"on line {at:,} of {path!r}, a field starts with a quote but doesn't end with its partner. "
-                "If quotes are ordinary text in this file, pass quotes=False."
-            )
-        end = outside.rfind(b"\n") + 1
-        done = len(inside) - outside.count(QUOTED, end)
-        rest = _joined(outside[end:], inside[done:])
-        tidy = outside[:end] if options.verbatim else _tidied(outside[:end], layout.delimiter.encode())
-        if layout.spaced:
-            yield line, _joined(tidy, [field.lstrip(b" ") for field in inside[:done]])
-        else:
-            yield line, text[: len(text) - len(rest)] if len(tidy) == end else _joined(tidy, inside[:done])
-        if rest:
-            line += text.count(b"\n") - rest.count(b"\n")
-        if len(rest) > MAX_ROW_BYTES // 4:
-            break
-    if rest:
-        raise FileError(
-            f"a quote in the row on line {line:,} of {path!r} is never closed. "
-            "The file is cut short or, if quotes are ordinary text in it, needs quotes=False."
-        )
-
-
-def _joined(outside: bytes, inside: list[bytes]) -> bytes:
-    pieces = [b""] * (2 * len(inside) + 1)
-    pieces[::2], pieces[1::2] = outside.split(QUOTED), inside
-    return b"".join(pieces)
-
-
-def _tidied(text: bytes, delimiter: bytes) -> bytes:
-    """Without spaces around fields, and with lines of nothing but separators made blank."""
-    text = b"\n" + text
-    if b" " in text:
-        for edge in {delimiter, b"\n"} - {b" "}:
-            if edge + b" " in text or b" " + edge in text:
-                text = edge.join([piece.strip(b" ") for piece in text.split(edge)])
-    return re.sub(rb"\n[%b]+(?=\n)" % re.escape(delimiter), b"\n", text)[1:]

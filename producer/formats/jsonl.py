@@ -12,7 +12,7 @@ from feedline.producer.formats.columns import UNNAMED, Columns, Selection, liste
 from feedline.producer.formats.columns_arrow import AS_JSON, arrow, arrow_types, is_list
 from feedline.producer.formats.columns_tables import Format, read_tables
 from feedline.producer.formats.paths import FileError, Paths, expand
-from feedline.producer.formats.text import blocks, checked_encoding, line_shards
+from feedline.producer.formats.text import blocks, checked_encoding, count_lines, line_shards
 from feedline.protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ class _JsonLines(Format):
         self._kinds: dict[str, Kind] = {}
         self._named: bool | None = None  # Whether the lines are objects.
 
-    def shards(self, files: list[str]) -> list[Any]:
-        return line_shards(files, self.options[1])
+    def shards(self, path: str, shard_bytes: int) -> list[Any]:
+        return line_shards(path, self.options[1], shard_bytes)
 
     def tables(self, shard: Any) -> Iterator[Any]:
         for line, block in blocks(shard, self.options[1]):
@@ -81,7 +81,7 @@ class _JsonLines(Format):
             at_once = parser.ReadOptions(use_threads=False, block_size=len(block) + 1)
             table = parser.read_json(pa.BufferReader(block), at_once, known)
             table.validate()
-            if table.num_rows == block.count(b"\n"):
+            if table.num_rows == count_lines(block):
                 return table
         return None
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from feedline.producer.formats.columns import Columns, Selection
 from feedline.producer.formats.columns_arrow import arrow, is_list
-from feedline.producer.formats.columns_tables import SHARD_BYTES, Format, read_tables
+from feedline.producer.formats.columns_tables import Format, read_tables
 from feedline.producer.formats.paths import FileError, Paths, expand, is_url, open_binary, relative_names
 
 if TYPE_CHECKING:
@@ -61,18 +61,16 @@ class _Parquet(Format):
             except pa.ArrowException as error:
                 raise FileError(f"a column of {path!r} has another type in the files before it: {error}") from None
 
-    def shards(self, files: list[str]) -> list[Any]:
+    def shards(self, path: str, shard_bytes: int) -> list[Any]:
         shards = []
-        for path in files:
-            with _opened(path) as file:
-                first = size = 0
-                for group in range(file.num_row_groups):
-                    if size >= SHARD_BYTES:
-                        shards.append((path, first, group))
-                        first, size = group, 0
-                    size += file.metadata.row_group(group).total_byte_size
-                shards.append((path, first, file.num_row_groups))
-        return shards
+        with _opened(path) as file:
+            first = size = 0
+            for group in range(file.num_row_groups):
+                if size >= shard_bytes:
+                    shards.append((path, first, group))
+                    first, size = group, 0
+                size += file.metadata.row_group(group).total_byte_size
+            return [*shards, (path, first, file.num_row_groups)]
 
     def tables(self, shard: Any) -> Iterator[Any]:
         pa = arrow()

@@ -17,8 +17,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from table_rows import exactly, plainly, rows
 
-from feedline.producer.formats import columns_tables, parquet, text
+from feedline.producer.formats import columns_tables, csv_rows, text
 from feedline.producer.formats.csv import read_csv
+from feedline.producer.formats.csv_layout import Layout, Options
 from feedline.producer.formats.jsonl import read_jsonl
 from feedline.producer.formats.parquet import read_parquet
 from feedline.producer.formats.text import read_text
@@ -106,7 +107,7 @@ def test_fill(tmp_path, stream):
 
 
 def test_shuffled_rows_keep_their_columns_together(tmp_path, stream, small_blocks, monkeypatch):
-    monkeypatch.setattr(parquet, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", 1000)
     for name, ids, kind in (("a", range(150), pa.int32()), ("b", range(150, 300), pa.int64())):
         table = pa.table({"id": pa.array(ids, kind), "text": list(map(str, ids))})
         pq.write_table(table, tmp_path / f"{name}.parquet", row_group_size=20)
@@ -346,14 +347,57 @@ def test_text_lines(saved, stream, small_blocks):
 
 
 def test_a_large_file_of_lines_is_streamed_in_parts(saved, monkeypatch):
-    monkeypatch.setattr(text, "SHARD_BYTES", 50)
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", 500)
     lines = [json.dumps({"n": number, "s": "é" * (number % 40)}, ensure_ascii=False) for number in range(200)]
     path = saved("\r\n".join(lines))
     read = list(read_text(path, stream=True, verbatim=True))
     assert sorted(read) == sorted(lines) and read != lines
     assert sorted(read_jsonl(path, columns="n", stream=True)) == list(range(200))
-    with pytest.raises(FeedlineError, match=r"line 1 of .*table' from byte 54"):
-        read_jsonl(saved('{"n": 1}\n' * 6 + "?"), stream=True)
+    with pytest.raises(FeedlineError, match=r"line 1 of .*table' from byte 504"):
+        read_jsonl(saved('{"n": 1}\n' * 56 + "?"), stream=True)
+
+
+@settings(quick, max_examples=200)
+@given(
+    st.lists(st.tuples(*[st.text('xx,"\n ', max_size=8)] * 2), min_size=8, max_size=30),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(20, 60),
+)
+def test_a_csv_in_parts_has_the_rows_of_the_whole(saved, monkeypatch, table, quoting, ending, shard_bytes):
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", shard_bytes)
+    out = io.StringIO()
+    numbered = [(number, *fields) for number, fields in enumerate(table)]
+    csv.writer(out, quoting=quoting, lineterminator=ending).writerows([("n", "a", "b"), *numbered])
+    read = read_csv(saved(out.getvalue()), types={"a": str, "b": str}, delimiter=",", verbatim=True, stream=True)
+    assert sorted(tuple(row.values()) for row in rows(read)) == numbered
+
+
+@pytest.mark.parametrize("field", ["x", '"x\n1,y\n"" z"', '5" disk', '5"', '""', ' "x,\ny"'])
+def test_a_large_csv_is_streamed_in_parts(saved, monkeypatch, field):
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", 200)
+    header = "n, s" if field.startswith(" ") else "n,s"
+    body = "".join(f"{number},{field}\r\n" for number in range(100))
+    path = saved(f"Title\n\n{header}\n{body}")
+    whole, streamed = (rows(read_csv(path, stream=stream)) for stream in (False, True))
+    assert sorted(streamed, key=lambda row: row["n"]) == whole != streamed
+
+
+def test_a_long_quoted_field_is_not_taken_for_rows(saved, monkeypatch):
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", 100)
+    monkeypatch.setattr("feedline.producer.formats.csv.SEAM_BYTES", 60)
+    book = 'one, ""two""\nthree\n' * 50
+    expected = [{"n": 1, "s": book.replace('""', '"')}, {"n": 2, "s": "x"}]
+    assert rows(read_csv(saved(f'n,s\n1,"{book}"\n2,x\n'), stream=True)) == expected
+
+
+@settings(quick, max_examples=1000)
+@given(st.lists(st.sampled_from(["x", "x", ",", ",", "\n", " ", '"', ',"x\n, ",', ',""']), max_size=10), st.booleans())
+def test_the_quick_way_to_csv_rows_agrees_with_the_careful_one(pieces, verbatim):
+    data = "".join([*pieces, "\n"]).encode()
+    how = Layout(",", ["a", "b"], 1, None, False), Options(",", None, None, True, None, verbatim)
+    if quickly := csv_rows._cut_if_tidy(data, *how):
+        assert quickly == csv_rows._cut_and_tidy(data, *how, "", 1)
 
 
 def test_an_endless_line_is_refused(saved, small_blocks, monkeypatch):
