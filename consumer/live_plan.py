@@ -6,8 +6,8 @@ touches a lost row is left out whole, so ranks keep equal steps and never share 
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,21 @@ from feedline.protocol.plan import Block, Planner, Span
 from feedline.protocol.stream import StreamInfo
 
 
+class Tally(NamedTuple):
+    """Up to some place in the stream, since the loader began."""
+
+    rows_dropped: int = 0
+    rows_carried_over: int = 0
+
+    def plus(self, dropped: int = 0, carried_over: int = 0) -> Tally:
+        return Tally(self.rows_dropped + dropped, self.rows_carried_over + carried_over)
+
+
 @dataclass(eq=False)
 class LiveBlock(Block):
     taken: list[int] = field(default_factory=list)  # The stream's rows that each step uses up.
+    before: Tally = field(default_factory=Tally)
+    after: Tally = field(default_factory=Tally)
 
     def cursor_after(self, steps: int) -> Cursor:
         _, at, log = self.start.open[0]
@@ -29,24 +41,12 @@ class LiveBlock(Block):
         return m.live_cursor(cursor, at + sum(self.taken[:steps]), log)
 
 
-@dataclass
-class Tally:
-    """Outlasts the planners of one loader."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    counted_to: int = 0  # A row, so that planning again counts nothing twice.
-    raised: set[int] = field(default_factory=set)  # Failed rows, which are passed over from now on.
-
-    def add(self, what: str, start: int, stop: int) -> None:
-        self.counts[what] += max(0, stop - max(start, self.counted_to))
-        self.counted_to = max(self.counted_to, stop)
-
-
 class LivePlanner(Planner):
-    def __init__(self, info: StreamInfo, cut: Cut, cursor: Cursor, tally: Tally) -> None:
+    def __init__(self, info: StreamInfo, cut: Cut, cursor: Cursor, tally: Tally, raised: set[int]) -> None:
         super().__init__(info.order, cut, Cursor(), NO_PARAMS)
-        self._name, self._kind, self._tally = info.name, info.live, tally
-        self.cursor, self.placed = cursor, False
+        self._name, self._kind = info.name, info.live
+        self.cursor, self.tally, self.placed = cursor, tally, False
+        self.raised = raised  # Failed rows that the trainer has had the error of, which are passed over.
         self.most_steps = 1  # In a block. Set by the owner.
         self.known_to = 0
         self._ends: dict[int, m.Ended | m.Lost] = {}  # By epoch. A loss may have taken an end with it.
@@ -65,8 +65,8 @@ class LivePlanner(Planner):
         if self._kind == "endless":  # On one grid, ranks share no row wherever each of them joins.
             self._move(0, -self.at % self.cut.full)
 
-    def rewind(self, cursor: Cursor) -> None:
-        self.cursor, self.stopped = cursor, False
+    def rewind(self, block: LiveBlock) -> None:
+        self.cursor, self.tally, self.stopped = block.start, block.before, False
 
     def forget_before(self, cursor: Cursor) -> None:
         row = m.live_row(cursor)
@@ -76,7 +76,7 @@ class LivePlanner(Planner):
 
     def learn(self, lane: LaneId, new: Extent, name: str = "") -> bool:
         self.known_to = max(self.known_to, new.reach)
-        if new.failure and new.stop in self._tally.raised:
+        if new.failure and new.stop in self.raised:
             self.note(m.Lost(new.stop, new.reach, 0, 0))
         elif new.failure:
             self._failures[new.stop] = new.failure
@@ -135,7 +135,7 @@ class LivePlanner(Planner):
             if not size or lost.start >= self.at + size:
                 return lost.start
             rows = size * max(1, min(whole, -(-(lost.stop - self.at) // full)))
-            self._tally.add("rows_dropped", self.at, self.at + rows)
+            self.tally = self.tally.plus(dropped=rows)
             self._move(0 if endless else rows, rows)
 
     def next_block(self, most_steps: int) -> Block | None:
@@ -168,11 +168,13 @@ class LivePlanner(Planner):
         if not (sizes or last or error):
             return None
         block = LiveBlock(self.order, cut, self.cursor, {}, sizes, sizes, last=last, error=error, taken=taken)
+        block.before = self.tally
         self._deal(block, at)
         self.stopped = error is not None
         self._move(sum(sizes), sum(taken))
         if last:
             self._next_epoch(block, over)
+        block.after = self.tally
         return block
 
     def _error(self, failed: int | None) -> FeedlineError | None:
@@ -183,15 +185,15 @@ class LivePlanner(Planner):
     def mark_raised(self) -> None:
         """The trainer has had the error that stopped this planner."""
         step = range(self.at, self.at + self.cut.full)
-        self._tally.raised = {row for row in (*self._tally.raised, *self._failures) if row in step}
+        self.raised = {row for row in (*self.raised, *self._failures) if row in step}
 
     def _next_epoch(self, block: Block, over: int) -> None:
         end, epoch, at = self._ends.get(self.cursor.epoch), self.cursor.epoch + 1, self.at
         if isinstance(end, m.Lost):
-            self._tally.add("rows_dropped", at, end.epoch_start)
+            self.tally = self.tally.plus(dropped=end.epoch_start - at)
             epoch, at = end.epoch, end.epoch_start
         elif end and over and self._kind == "open":
-            self._tally.add("rows_carried_over", at, at + over)
+            self.tally = self.tally.plus(carried_over=over)
         elif end:
             block.passed_over, at = over, end.row
         self.cursor = block.following = m.live_cursor(Cursor(epoch), at, self.cursor.open[0][2])

@@ -24,6 +24,8 @@ E = TypeVar("E", bound="Endpoint")
 S = TypeVar("S", bound="Sender")
 PUSH_BYTES = 2 * MIB  # Rows are sent once they take this much, or sooner if nothing else is on its way.
 _WRITES_IN_FLIGHT = 8
+_PARTING_S = 2 * SILENCE_S
+_UNCONFIRMED = "%s ended with writes that the broker hasn't confirmed: %s"
 
 
 def from_batch(batch: Any) -> Table:
@@ -67,15 +69,20 @@ class Sender(Client):
             self.remote.wait(lambda: next(iter(self.remote.writes), last + 1) > last, timeout=timeout)
         self.check()
 
-    def abandon(self, who: str) -> None:
-        """For an endpoint that was dropped or is still open at exit. What it holds gets a moment to arrive."""
-        if self.remote.pid == os.getpid() and not (self.remote.error or self.remote.on_thread):
+    def abandon(self, who: str, cause: BaseException | None = None) -> None:
+        """What it holds gets a moment to arrive, unless `cause` says that it has been waited for already."""
+        remote = self.remote
+        if remote.pid == os.getpid() and not (remote.error or remote.on_thread):
             try:
-                with self.remote.lock:
-                    self.flush(2 * SILENCE_S)
+                with remote.lock:
+                    self.idle()
+                    if cause not in remote.timeouts:
+                        self.flush(min(remote.timeout or _PARTING_S, _PARTING_S))
+                    elif remote.writes:
+                        log.warning(_UNCONFIRMED, who, cause)
             except FeedlineError as error:
-                log.warning("%s ended with writes that the broker hasn't confirmed: %s", who, error)
-        self.remote.close()
+                log.warning(_UNCONFIRMED, who, error)
+        remote.close()
 
 
 class Endpoint:
@@ -86,7 +93,7 @@ class Endpoint:
         self.name, self._broker, self._timeout = checked_name(f"a {kind}'s name", name), broker, timeout
         self._who = f"{kind} {self.name!r}"
         self._closed = False
-        self._finalizer: weakref.finalize[[str], Endpoint] | None = None
+        self._finalizer: weakref.finalize[..., Endpoint] | None = None
 
     def _connect(self, sender: S) -> S:
         if self._closed:
@@ -128,12 +135,19 @@ class Endpoint:
     def __enter__(self: E) -> E:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        if error:  # No long wait may hide it, and a writer's index stays open for its next life.
+            return self._abandon(error)
+        try:
             self.close()
-        elif self._finalizer:  # No long wait may hide the error, and a writer's index stays open for its next life.
-            self._finalizer()
+        except BaseException as failure:
+            self._abandon(failure)
+            raise
+
+    def _abandon(self, cause: BaseException) -> None:
         self._closed = True
+        if last_call := self._finalizer and self._finalizer.detach():
+            last_call[1](self._who, cause)
 
     def __repr__(self) -> str:
         return f"<{self._who}>"

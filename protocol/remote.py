@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +19,7 @@ from feedline.protocol.address import Address
 from feedline.protocol.arena import Door, attach
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.channel import Channel, Letter
-from feedline.protocol.errors import FeedlineError, ProtocolError, UsageError
+from feedline.protocol.errors import FeedlineError, ProtocolError, Timeout, UsageError
 from feedline.protocol.holder import shares_memory
 from feedline.protocol.keys import key_path, random_id
 from feedline.protocol.limits import FETCH_SILENCE_S, TICK_S
@@ -68,7 +69,7 @@ class Remote:
     decode = Decoder(StoreAt | Refused)
 
     def __init__(self, who: str, broker: Address, timeout: float | None, client: Client) -> None:
-        self._who, self._broker, self._timeout, self._client = who, broker, timeout, client
+        self._who, self._broker, self.timeout, self._client = who, broker, timeout, client
         self._key_file, self.pid = key_path(), os.getpid()
         self.lock = threading.RLock()
         self._news = threading.Condition(self.lock)
@@ -89,6 +90,7 @@ class Remote:
         self._uplink: Uplink | None = None
         self._heard_at, self._patience_s, self._trouble = 0.0, FETCH_SILENCE_S, ""
         self._thread_id = 0
+        self.timeouts: weakref.WeakSet[BaseException] = weakref.WeakSet()  # Those that it has raised.
 
     def start(self) -> None:
         self._thread = LoopThread("feedline-client", self._set_up, self._notify)
@@ -129,7 +131,7 @@ class Remote:
 
     def wait(self, done: Callable[[], object], call: Call | None = None, timeout: float | None = None) -> None:
         """Until `done()`. The reason given is that of `call`, or else of the oldest write."""
-        wait, timeout = None, timeout or self._timeout
+        wait, timeout = None, timeout or self.timeout
         while not done():
             self.check()
             wait = wait or Wait(self._who, timeout)
@@ -138,7 +140,11 @@ class Remote:
             if pending and pending.failing:
                 raise FeedlineError(f"{self._who}: {pending.reason}")
             trouble = (self._uplink.trouble if self._uplink else None) or self._trouble
-            wait.check(trouble or (pending.reason if pending else "the broker's answer"), self._progress)
+            try:
+                wait.check(trouble or (pending.reason if pending else "the broker's answer"), self._progress)
+            except Timeout as error:
+                self.timeouts.add(error)
+                raise
             self._news.wait(min(TICK_S, timeout or TICK_S))
 
     def close(self) -> None:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from feedline.broker import sizing
 from feedline.broker.demand import free_slots
 from feedline.broker.directory import Entry, Lane, Stream
-from feedline.broker.online.live import Follower, Item, LiveStream
+from feedline.broker.online.followers import Follower, Item
+from feedline.broker.online.live import LiveStream
 from feedline.broker.peers import Producer, Reader
 from feedline.protocol import messages as m
 from feedline.protocol.errors import ProtocolError
@@ -58,7 +59,7 @@ class Endless(LiveStream):
     def locate(self, follower: Follower, seek: m.Seek) -> Cursor:
         """Rows have no order worth keeping, so a resume goes on with what is being made now."""
         cursor = seek.cursor
-        if seek.held and cursor.open and cursor.open[0][2] == self.log:
+        if seek.held and self._is_placed(cursor):
             return cursor
         leader = max((other.held or 0 for other in self._placed()), default=self.oldest.start)
         row = leader if follower.held is None else max(leader, follower.row)
@@ -91,10 +92,18 @@ class Endless(LiveStream):
 
     def removed(self, share: Share) -> None:
         self._leases.pop(share, None)
-        if share.item:
-            self.evict(share.item)
-            self.tell_of_loss(share.item, self._placed())
+        if item := share.item:
+            self.evict(item)
+            for follower in self._placed():
+                if follower.fetched < item.stop and item.number < follower.next:
+                    follower.send(m.Lost(item.start, item.stop, 0, 0))
         self.changed = True
+
+    def _feed(self, follower: Follower) -> None:
+        super()._feed(follower)
+        if follower.row < self.head and not any(self.oldest_first(follower.next)):  # They went with their producer.
+            follower.send(m.Lost(follower.row, self.head, 0, 0))
+            follower.next, follower.row = self.next, self.head
 
     def plan(self, now: float) -> None:
         if not self.changed:
@@ -117,7 +126,7 @@ class Endless(LiveStream):
 
     def _evict(self, placed: list[Follower], now: float) -> None:
         """What all have had goes at once. What a laggard lacks stays while it takes no more than half an arena."""
-        had = min(self.holds()).row if placed else self.head if not self.followers else 0
+        had = self.read_to() if placed else self.head if not self.followers else 0
         leader = max((follower.fetched for follower in placed), default=0)
         for item in self.oldest_first():
             share = item.owner

@@ -21,7 +21,8 @@ from feedline.protocol.memory import STAMP
 from feedline.protocol.messages import Decoder, encode
 from feedline.protocol.stock import Parcel
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, 2)  # The second only adds records.
 _MAGIC = b"feedline"
 _FILE_HEAD = struct.Struct("<8sIQ")  # The magic, the format, and the bytes that had been synced at the last write.
 _RECORD_HEAD = struct.Struct("<IQI")  # The sizes of its message and its chunk, and their checksum.
@@ -87,12 +88,14 @@ class StateFolder:
             except BlockingIOError:
                 raise FeedlineError(f"another broker is using {self.path}. Give each its own --state.") from None
             file.seek(0)
-            if not (text := file.read(100).decode(errors="replace").strip()):
+            text = file.read(100).decode(errors="replace").strip()
+            if text not in ("", *(f"feedline-state {number}" for number in _READABLE)):
+                raise FeedlineError(f"{self.path} has the format {text!r}, and this Feedline reads 1 to {FORMAT}")
+            if text != f"feedline-state {FORMAT}":
+                file.truncate(0)
                 file.write(f"feedline-state {FORMAT}\n".encode())
                 _sync(file.fileno())
                 _sync_folder(self.path.parent)
-            elif text != f"feedline-state {FORMAT}":
-                raise FeedlineError(f"{self.path} has the format {text!r}, and this Feedline reads format {FORMAT}")
         except BaseException:
             file.close()
             raise
@@ -112,7 +115,7 @@ class StateFolder:
         try:
             with path.open("r+b") as file:
                 head, size = _read_head(file, _FILE_HEAD), os.fstat(file.fileno()).st_size
-                if head is None or head[:2] != (_MAGIC, FORMAT):
+                if head is None or head[0] != _MAGIC or head[1] not in _READABLE:
                     raise DataLost(f"the head of {path} is damaged, or of another format")
                 end = _FIRST_RECORD
                 while record := _read_record(file, size, room):

@@ -45,10 +45,11 @@ class Change(Message):
 
 
 class Part(Message):
-    """Some of what was held when the log was written afresh."""
+    """Some of what was held when the log was written afresh, or news of it that is no client's write."""
 
     label: str
     numbers: tuple[int, ...] = ()
+    state: Any = None
 
 
 Record: TypeAlias = tuple[Head | Change | Part, Parcel | None]
@@ -114,6 +115,9 @@ class Kept:
 
     def read(self, read: c.Read) -> Reply | str:
         raise ProtocolError(f"a {type(read).__name__} is out of place")
+
+    def catch_up(self) -> None:
+        """Log what has changed on another thread."""
 
     def state(self) -> Struct | None:
         return None

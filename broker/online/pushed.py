@@ -6,10 +6,11 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
+from feedline.broker.online.followers import ITEM_BYTES, Item, JobState, LiveJob
 from feedline.broker.online.kept import Change, Commons, Kept, Part, Record, needed
-from feedline.broker.online.live import ITEM_BYTES, LiveStream
+from feedline.broker.online.live import LiveStream
 from feedline.protocol import calls as c
 from feedline.protocol import messages as m
 from feedline.protocol.errors import FeedlineError, Finished, ProtocolError
@@ -26,6 +27,7 @@ class StreamState(Struct):
     oldest: tuple[int, int, int, int] = (0, 0, 0, 0)  # Its number, its row, its epoch, and that epoch's first row.
     epochs: list[int] = []  # That each declared writer is in.
     closed: list[int] = []
+    has_jobs: bool = False  # Whether the log names its readers, which one of format 1 doesn't.
 
 
 class Pushed(Kept):
@@ -36,7 +38,8 @@ class Pushed(Kept):
         super().__init__(commons, name, its_id, durable=settings.durable)
         order, parts = Order((Phase(1, 1),), plain=True), (Fingerprint("a Writer's rows", "", {}),)
         info = StreamInfo(name, order, parts=parts, live="declared" if settings.writers else "open")
-        live = self.live = LiveStream(info, its_id, min(settings.max_bytes, commons.memory_bytes // 2))
+        max_bytes, drops = min(settings.max_bytes, commons.memory_bytes // 2), settings.on_full == "drop"
+        live = self.live = LiveStream(info, its_id, max_bytes, drops=drops, durable=settings.durable)
         live.first, live.head, live.epoch, live.epoch_start = state.oldest
         live.next = live.visible = live.first
         live.holders[commons.at.holder] = commons.at
@@ -45,6 +48,7 @@ class Pushed(Kept):
         self._owners: dict[int, int] = {}  # The client that last opened each index.
         self._early: dict[int, list[tuple[Parcel, int]]] = {}  # By epoch: chunks from writers that are ahead.
         self._early_rows = self._early_bytes = 0
+        self._has_jobs = state.has_jobs
         self._note_awaited()
 
     def open(self, opening: c.OpenStream) -> c.Opened:
@@ -97,25 +101,36 @@ class Pushed(Kept):
                 break
             row, excess = max(row, item.stop), excess - item.size
         row = min(row, live.head)
-        if self.settings.on_full == "wait" and row > live.oldest.start:
-            holds = live.holds()
-            if slow := [hold for hold in holds if hold.row < row and not hold.starving]:
-                unread = f"{live.head - min(slow).row} unread rows, in {show_bytes(live.size)}"
-                return f"{min(slow).who} to read on: the stream is full, with {unread}"
-            row = min(row, min(holds).row)  # One step may need more rows than the stream holds.
-        for item in live.oldest_first():
-            if item.start >= row or item.stop > row or item.number >= live.visible:
-                break
-            live.evict(item)
+        if row <= live.oldest.start:
+            return None
+        groups = live.holds()
+        slow = [[hold for hold in holds if hold.row < row and not hold.starving] for holds in groups]
+        if all(slow):
+            hold = max(map(min, slow))
+            unread = f"{live.head - hold.row} unread rows, in {show_bytes(live.size)}"
+            return f"{hold.who} to read on: the stream is full, with {unread}"
+        live.evict_before(min(row, max(map(min, groups)).row))  # One step may need more rows than the stream holds.
+        self.catch_up()  # What was spared goes on disk before the eviction does.
         return None
 
+    def catch_up(self) -> None:
+        if self.live.unlogged:
+            with self.commons.lock:
+                for job in self.live.unlogged:
+                    self.log(Part("job", state=job.state()))
+                    self.when_saved(partial(self._job_saved, job, job.version))
+                self.live.unlogged.clear()
+
+    def _job_saved(self, job: LiveJob, version: int) -> None:
+        with self.commons.lock:
+            job.saved, self.live.changed = version, True
+
     def _room(self, index: int) -> int:
-        capacity = self.settings.capacity
-        if capacity is None or self.settings.on_full == "drop":
+        if self.settings.capacity is None:
             return c.NO_LIMIT
         with self.commons.lock:
-            unread = self._early_rows if self._is_early(index) else self.live.head - min(self.live.holds()).row
-        return max(0, capacity - unread)
+            unread = self._early_rows if self._is_early(index) else self.live.head - self.live.read_to()
+        return max(0, self.settings.capacity - unread)
 
     def done(self, change: Change, value: int) -> c.Done:
         return c.Done(value, self._room(change.index))
@@ -150,8 +165,7 @@ class Pushed(Kept):
             self._early_rows += rows
             self._early_bytes += parcel.size + ITEM_BYTES
         else:
-            chunk = m.Chunk(m.LIVE_LANE, Extent(live.head, live.head + rows), parcel.place)
-            live.append(m.Offer(chunk), parcel.size, parcel)
+            live.append(_offer(parcel, live.head, rows), parcel.size, parcel)
 
     def _behind(self) -> list[int]:
         return [i for i, epoch in enumerate(self._epochs) if epoch <= self.live.epoch and i not in self._closed]
@@ -177,23 +191,39 @@ class Pushed(Kept):
     def state(self) -> StreamState:
         item = self.live.oldest
         oldest = item.number, item.start, item.epoch, item.epoch_start
-        return StreamState(self.settings, oldest, list(self._epochs), sorted(self._closed))
+        return StreamState(self.settings, oldest, list(self._epochs), sorted(self._closed), has_jobs=True)
 
     def parts(self) -> list[Record]:
         records: list[Record] = []
+        with self.commons.lock:
+            for job in self.live.jobs.values():
+                records.append((Part("job", state=job.state()), None))
+                for item in job.spared.values():
+                    numbers = item.number, item.start, item.epoch, item.epoch_start
+                    records.append((Part("spared", numbers), _parcel_of(item)))
         for item in self.live.items.values():
-            parcel = item.owner if isinstance(item.owner, Parcel) else None
+            parcel = _parcel_of(item)
             records.append((Part("rows" if parcel else type(item.message).__name__.lower(), (item.epoch,)), parcel))
         return records + [(Part("rows", (epoch,)), p) for epoch, chunks in self._early.items() for p, _ in chunks]
 
     def restore(self, part: Part, parcel: Parcel | None) -> None:
         live = self.live
-        if parcel:
+        if part.label == "job":
+            live.restore(convert(part.state, JobState))
+        elif part.label == "spared":
+            number, start, epoch, epoch_start = part.numbers
+            rows, size = (parcel.table().rows, parcel.size) if parcel else (0, 0)
+            message = _offer(parcel, start, rows) if parcel else m.Ended(epoch, start)
+            item = Item(number, start, start + rows, epoch, epoch_start, message, size + ITEM_BYTES, parcel)
+            next(reversed(live.jobs.values())).spare(item)
+        elif parcel:
             self._add(parcel, part.numbers[0])
         else:
             live.append(m.Closed(live.epoch) if part.label == "closed" else m.Ended(live.epoch, live.head))
 
     def recovered(self) -> None:
+        if not self._has_jobs:
+            self.live.restore(JobState(("", 1, 0), "any job", {0: 0}, seen=[0]))
         self._note_awaited()
         self.live.reveal(self.live.next)
         self.live.expect_readers()
@@ -213,8 +243,16 @@ class Pushed(Kept):
 
     @property
     def held_bytes(self) -> int:
-        return self.live.size + self._early_bytes
+        return self.live.size + self._early_bytes + sum(job.spared_bytes for job in list(self.live.jobs.values()))
 
     def report(self) -> dict[str, Any]:
         live = self.live
         return {"rows": live.head - live.oldest.start, "pushed": live.head + self._early_rows, "epoch": live.epoch}
+
+
+def _offer(parcel: Parcel, start: int, rows: int) -> m.Offer:
+    return m.Offer(m.Chunk(m.LIVE_LANE, Extent(start, start + rows), parcel.place))
+
+
+def _parcel_of(item: Item) -> Parcel | None:
+    return item.owner if isinstance(item.owner, Parcel) else None

@@ -108,7 +108,7 @@ class StoreService(Holder):
         return self._report
 
     def readers_moved(self) -> None:
-        if self._blocked:
+        if self._blocked or any(stream.unlogged for stream in list(self._state.online.streams.values())):
             self._thread.loop.wake()
 
     def close(self) -> None:

@@ -261,6 +261,7 @@ class Store:
         """What to write now. All that gathers during one write goes with the next, under one fsync."""
         saves = []
         for kept in self.kept.values():
+            kept.catch_up()
             if (kept.unsaved or kept.removed) and not kept.saving and kept not in self._resting:
                 kept.saving, count = True, len(kept.unsaved)
                 if kept.removed:

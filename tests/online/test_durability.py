@@ -1,7 +1,9 @@
 import random
 import resource
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,10 +26,9 @@ def log_of(cluster, name):
     return path
 
 
-# A full stream waits some seconds for its readers after each restart, so it gets fewer kills.
 @pytest.mark.parametrize(
     ("kills", "capacity"),
-    [(3, None), pytest.param(50, None, marks=pytest.mark.soak), pytest.param(8, 1000, marks=pytest.mark.soak)],
+    [(3, 1000), pytest.param(50, None, marks=pytest.mark.soak), pytest.param(50, 1000, marks=pytest.mark.soak)],
 )
 def test_every_row_of_eight_writers_reaches_two_jobs_once_and_in_order_while_the_broker_is_killed(
     broker, kills, capacity
@@ -149,7 +150,8 @@ def test_a_full_disk_is_an_error_and_loses_nothing(broker):
 def test_logs_stay_near_the_size_of_what_they_hold_and_come_back_the_same(broker):
     frames = np.zeros((4, 2**18), np.uint8)
     with (
-        fl.Writer("rows", capacity=8, on_full="drop") as writer,
+        fl.Writer("rows", capacity=8) as writer,
+        broker.subscribe("rows", batch_size=4) as reader,
         fl.Replay("steps", capacity=10, alpha=1) as replay,
         fl.Variable("policy") as policy,
     ):
@@ -157,6 +159,7 @@ def test_logs_stay_near_the_size_of_what_they_hold_and_come_back_the_same(broker
             frames[:] = number
             writer.push_batch(frames)
             writer.end_epoch()
+            list(reader)
             replay.push_batch(frames, [0, 1, 1, 1])
             replay.remove([4 * number + 1])
             policy.set(frames)
@@ -177,6 +180,21 @@ def test_a_state_folder_has_one_broker_and_a_format(cluster, tmp_path):
     second = cluster.run("broker", "--bind", "127.0.0.1:0", "--state", state)
     assert second.wait() == 1 and "another broker is using" in second.log
     cluster.broker.kill()
-    (state / "FORMAT").write_text("feedline-state 2\n")
+    (state / "FORMAT").write_text("feedline-state 3\n")
     newer = cluster.run("broker", "--bind", "127.0.0.1:0", "--state", state)
-    assert newer.wait() == 1 and "reads format 1" in newer.log
+    assert newer.wait() == 1 and "reads 1 to 2" in newer.log
+
+
+def test_a_state_folder_of_format_1_opens_whole_and_can_be_added_to(broker, tmp_path):
+    state = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "kept")
+    restart(broker, "--state", state)
+    with fl.Replay("steps") as replay, fl.Variable("policy") as policy:
+        assert (policy.get()[0], policy.get()[1]["w"].tolist(), replay.pop(3).tolist()) == (7, [0, 1, 2], [2, 4, 5])
+    loader = broker.subscribe("rows", batch_size=4)
+    assert [(batch.tolist(), loader.epoch) for batch in loader.steps(2)] == [([4, 5, 6, 7], 1), ([8, 9, 10, 11], 2)]
+    with fl.Writer("rows", capacity=8, on_full="drop") as writer:
+        writer.end_epoch()
+    restart(broker, "--state", state)
+    stored = {entry["name"]: entry for entry in wait_until(lambda: broker.status()["stored"])}
+    assert (stored["rows"]["rows"], stored["rows"]["epoch"], stored["steps"]["rows"]) == (8, 4, 0)
+    assert (state / "FORMAT").read_text() == "feedline-state 2\n"

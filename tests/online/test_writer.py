@@ -155,18 +155,52 @@ def test_no_writer_waits_for_ever_on_a_dead_job(broker):
         assert read.result() == list(range(100))
 
 
-def test_with_drop_a_lagging_job_loses_the_same_counted_steps_on_every_rank(broker):
+def test_with_drop_rows_are_kept_until_some_job_has_read_them(broker):
+    into = writer(capacity=8, on_full="drop", timeout=0.6)
+    with pytest.raises(fl.Timeout, match="a job, since none is subscribed, to read on"):
+        for row in range(100):
+            into.push(row)
+    loader = broker.subscribe("rows", job="only", batch_size=2)
+    assert rows_of(loader.steps(3)) == [[0, 1], [2, 3], [4, 5]]
+    with pytest.raises(fl.Timeout, match="job only to read on"):
+        for row in range(into.pushed, 100):
+            into.push(row)
+    assert np.concatenate(list(loader.steps(4))).tolist() == list(range(6, 14))
+    assert loader.stats()["rows_dropped"] == 0
+    into.close()
+
+
+def test_with_drop_a_job_that_lags_loses_the_same_counted_steps_on_every_rank_across_a_restart(broker):
     ranks = [broker.subscribe("rows", job="slow", batch_size=3, rank=rank, world_size=2) for rank in range(2)]
-    with writer(capacity=40, on_full="drop", durable=False) as into:
-        into.push_batch(np.arange(6))
-        read = [rows_of(rank.steps(1)) for rank in ranks]
-        push_epoch(into, range(6, 1000))
+    idle, fast = broker.subscribe("rows", batch_size=10), broker.subscribe("rows", batch_size=10)
+    with writer(capacity=40, on_full="drop") as into, ThreadPoolExecutor() as pool:
+        into.push_batch(np.arange(36))
+        read = [rows_of(ranks[0].steps(6)), rows_of(ranks[1].steps(1))]
+        idle.state_dict()  # It has joined, and is slow to begin.
+        leading = pool.submit(rows_of, fast)
+        push_epoch(into, range(36, 1000))
+        assert len(leading.result()) == 100
+    alone = np.concatenate(list(idle)).tolist()
+    assert alone == list(range(idle.stats()["rows_dropped"], 1000)) and alone[0] > 900
+    broker.broker.kill()
+    broker.start_broker()
     for got, rank in zip(read, ranks):
         got += rows_of(rank)
     rows = [row for step in zip(*read, strict=True) for batch in step for row in batch]
     assert rows == sorted(set(rows))
-    assert rows[-30:] == list(range(970, 1000))
+    assert rows[:36] + rows[-30:] == [*range(36), *range(970, 1000)]
     assert ranks[0].stats()["rows_dropped"] == ranks[1].stats()["rows_dropped"] == 1000 - len(rows) > 800
+
+
+@pytest.mark.parametrize("rows", [3, 100], ids=["closing", "pushing"])
+def test_a_with_block_that_times_out_does_not_wait_a_second_time(broker, rows, caplog):
+    with pytest.raises(fl.Timeout, match="none is subscribed") as caught, writer(capacity=2, timeout=0.6) as into:
+        for row in range(rows):
+            into.push(row)
+    with pytest.raises(fl.UsageError, match="closed"):
+        into.flush()
+    (warning,) = caplog.records
+    assert "writes that the broker hasn't confirmed" in warning.message and warning.args[1] is caught.value
 
 
 @pytest.mark.parametrize("declared", [True, False])

@@ -11,7 +11,7 @@ from feedline.protocol.messages import ReaderHello
 from feedline.protocol.order import Cursor
 from feedline.protocol.unpack import Unpacker
 
-from .network import Peer
+from .network import Reader
 from .producers import table_of
 from .streams import END, PARAMS
 
@@ -71,9 +71,7 @@ class Job:
             rank.leave()
 
 
-class Rank(Peer):
-    """It is its own Position's feed, in place of a ServedFeed."""
-
+class Rank(Reader):
     def __init__(self, job, cut, saved):
         world = job.world
         self.job, self.cut, self.saved = job, cut, saved
@@ -83,9 +81,7 @@ class Rank(Peer):
         hello = ReaderHello(
             world.new_id(), name, job.stream.name, job.name, cut.rank, cut.ranks, self._together, self._joins
         )
-        self.window = Window(hello, job.prefetch)
-        super().__init__(world, name, self.window)
-        self.seek, self.change_params = self.window.seek, self.window.change_params
+        super().__init__(world, name, Window(hello, job.prefetch))
         self._local = world.chance(0.5)
         self._position = self._begun = None
         self._expected = {}  # By each variant of the stream that fits the batches so far: what is still to come.
@@ -136,14 +132,6 @@ class Rank(Peer):
         self.world.seen["a chunk goes while it is copied"] += 1
         gather.copy(piece.span.at, table_of([-1] * len(piece.rows)), range(len(piece.rows)))
         self.window.missed(piece, "gone")
-
-    def next_block(self):
-        block = next((block for block in self.window.ready if not block.used), None)
-        if block:
-            block.begun = True
-        elif self.window.error:
-            raise self.window.error
-        return block
 
     # The trainer.
 

@@ -106,3 +106,19 @@ class Peer(Process):
             Peer.after_round(self)
         self.kill()
         self.closed = True
+
+
+class Reader(Peer):
+    """It is its own Position's feed, in place of a ServedFeed."""
+
+    def __init__(self, world, name, window):
+        super().__init__(world, name, window)
+        self.window, self.seek, self.change_params = window, window.seek, window.change_params
+
+    def next_block(self):
+        block = next((block for block in self.window.ready if not block.used), None)
+        if block:
+            block.begun = True
+        elif self.window.error:
+            raise self.window.error
+        return block

@@ -23,7 +23,7 @@ from feedline.protocol.stock import Parcel, Stock
 from feedline.protocol.stream import StreamInfo
 from feedline.protocol.unpack import Unpacker
 
-from .network import Broker, Network, Peer
+from .network import Broker, Network, Peer, Reader
 from .producers import table_of
 from .world import World
 
@@ -56,6 +56,8 @@ class StoringBroker(Broker):
         return StoringBroker(self.world)
 
     def check(self):
+        for stream in self.state.online.streams.values():
+            assert all(job.spared_bytes == sum(i.size for i in job.spared.values()) for job in stream.jobs.values())
         for producer in self.state.producers.values():
             assert producer.used_bytes == sum(share.size for share in (*producer.leases.values(), *producer.held))
 
@@ -185,14 +187,19 @@ class Simulator(Peer):
             self.outbox.append(m.Made(lease.id, NAME, chunk, 0.001))
 
 
-class Rank(Peer):
-    def __init__(self, world, job, cut, step_s, most_steps):
-        hello = m.ReaderHello(world.new_id(), job, NAME, job, cut.rank, cut.ranks)
-        self.window = LiveWindow(hello, world.pick(None, None, 2))
-        super().__init__(world, f"{job}.{cut.rank}", self.window)
-        self.seek, self.cut, self._step_s, self._left = self.window.seek, cut, step_s, most_steps
+class Rank(Reader):
+    def __init__(self, world, job, cut, step_s, most_steps, breaks_after, joins):
+        hello = m.ReaderHello(world.new_id(), job, NAME, job, cut.rank, cut.ranks, join=joins)
+        super().__init__(world, f"{job}.{cut.rank}", LiveWindow(hello, world.pick(None, None, 2)))
+        self.cut, self._step_s, self._left, self.breaks_after = cut, step_s, most_steps, breaks_after
         self.position, self.epochs, self.finished = None, defaultdict(list), False
+        self.began_at = None  # A row of the stream.
         self.after(0, self._train)
+
+    def receive(self, sender, frame):
+        super().receive(sender, frame)
+        if self.began_at is None and self.window._held.open:
+            self.began_at = m.live_row(self.window._held)
 
     def after_round(self):
         for piece in self.window.pieces():
@@ -206,17 +213,10 @@ class Rank(Peer):
         self.window.tell()
         super().after_round()
 
-    def next_block(self):
-        block = next((block for block in self.window.ready if not block.used), None)
-        if block:
-            block.begun = True
-        elif self.window.error:
-            raise self.window.error
-        return block
-
     def _train(self):
         if self.window.welcome and not self.position:
-            self.position = Position(self, self.cut, _UNPACKER, _UNPACKER.items, Cursor())
+            first = self.window.welcome.cursor or Cursor()
+            self.position = Position(self, self.cut, _UNPACKER, _UNPACKER.items, first)
         try:
             batch = self.position.next() if self.position else NOT_YET
         except Finished:
@@ -227,14 +227,15 @@ class Rank(Peer):
         elif batch is not NOT_YET:
             self.epochs[self.position.epoch].append(batch.tolist())
             self._left -= 1
+            if len(self.epochs[self.position.epoch]) == self.breaks_after:
+                self.position.next_epoch()
         self.finished = not self._left
         if self._left:
             self.after(0.03 if batch is NOT_YET else self._step_s, self._train)
 
 
-def _fault(world):
+def _fault(world, fault):
     """Each is over sooner than a job's grace."""
-    fault = world.pick("kill", "kill", "kill", "freeze", "session", "disk", "storm")
     victim = world.pick(world.broker, *world.living(Simulator))
     world.faults.append(fault)
     if fault == "kill":
@@ -254,53 +255,74 @@ def _fault(world):
         world.disk_full, world.network.storms = False, 0
 
 
-def simulate_online(seed):
+def online_world(seed):
     world = World(seed)
     world.network, world.tick_s = Network(world, (0.001, 0.001, 0.02)), 0.25
     world.disk, world.disk_full, world.row_ids = {}, False, count()
     StoringBroker(world)
-    kind, epochs, writers = world.pick("declared", "declared", "open", "endless"), world.pick(1, 2, 4), []
-    on_full = "drop" if kind == "endless" else world.pick("wait", "wait", "drop")
-    jobs = []
-    for name in "ab"[: world.pick(1, 2, 2)]:
-        size, batch, step_s = world.pick(1, 2, 3), world.pick(2, 3, 7), world.pick(0.001, 0.02, 0.3)
-        steps = 40 if kind == "endless" else -1
-        jobs.append([Rank(world, name, Cut(batch, size, rank), step_s, steps) for rank in range(size)])
-    ranks = [rank for job in jobs for rank in job]
+    return world
+
+
+def _start_job(world, name, size, step_s, *, endless, late):
+    """Returns the list that its ranks appear in, each at a time and a pace of its own."""
+    batch, joins, ranks = world.pick(2, 3, 7), late and name == "b" and world.chance(0.5), [None] * size
+    steps, breaks_after = (40, None) if endless else (-1, world.pick(None, None, None, 2))
+
+    def start(rank):
+        its_step_s = step_s * world.pick(1, 1, 5)
+        ranks[rank] = Rank(world, name, Cut(batch, size, rank), its_step_s, steps, breaks_after, joins)
+
+    for rank in range(size):
+        world.after(world.pick(0, 0.1, 0.5) * late, start, rank)
+    return ranks
+
+
+def simulate_online(seed, *, lagging=False):
+    """With `lagging`, a job of several ranks falls behind another under "drop", while brokers are killed."""
+    world = online_world(seed)
+    pick = (lambda *choices: choices[-1]) if lagging else world.pick
+    kind = world.pick("declared", "declared", "open", *["endless"] * (not lagging))
+    on_full, epochs, writers = "drop" if kind == "endless" else pick("wait", "drop"), pick(1, 2, 4), []
+    how = {"endless": kind == "endless", "late": kind != "endless" and world.chance(0.2)}
+    jobs = [_start_job(world, "a", pick(2, 3, 1), pick(0.3, 0.02, 0.001), **how)]
+    if pick(False, True, True):
+        jobs.append(_start_job(world, "b", pick(1, world.pick(2, 3)), pick(0.001, 0.02, world.pick(0.1, 0.3)), **how))
     if kind == "endless":
         for number in range(world.pick(1, 2)):
             Simulator(world, f"simulator {number}")
     else:
-        number = world.pick(1, 2, 3) if kind == "declared" else 1
-        settings = c.StreamSettings(number if kind == "declared" else None, world.pick(5, 12, None), on_full=on_full)
-        writers = [Writer(world, index, settings, epochs) for index in range(number)]
-    for _ in range(world.pick(0, 1, 3, 6)):
-        world.run_for(world.pick(0.01, 0.1, 0.5))
-        _fault(world)
+        declared = world.pick(1, 2, 3) if kind == "declared" else None
+        settings = c.StreamSettings(declared, pick(None, world.pick(5, 12)), world.pick(4096, 2**30), on_full)
+        writers = [Writer(world, index, settings, epochs) for index in range(declared or 1)]
+    for _ in range(pick(0, 1, 3, 6)):
+        world.run_for(world.pick(0.01, 0.1, 0.5) + 0.3 * lagging)
+        _fault(world, pick("freeze", "session", "disk", "storm", "kill", "kill", "kill"))
+    world.run_until(lambda: all(map(all, jobs)))
+    ranks = [rank for job in jobs for rank in job]
 
     def done(rank):
-        return rank.finished or (kind == "open" and rank.position and rank.position.epoch == epochs)
+        return rank.finished or (kind == "open" and rank.position and rank.position.epoch >= epochs)
 
     deadline = world.now + 120
     world.run_until(lambda: all(map(done, ranks)) or world.now > deadline)
     waits = {rank.name: rank.window.waiting.reason for rank in ranks if not done(rank)}
     assert not waits, f"seed {seed}: {kind}, {on_full}, {world.faults}: still waiting: {waits}"
+    epoch_of = {row: epoch for writer in writers for row, epoch in writer.epoch_of.items()}
     for job in jobs:
-        _check(world, job, kind, on_full, {row: e for writer in writers for row, e in writer.epoch_of.items()})
+        _check(world, job, kind, on_full == "drop" and len(jobs) > 1, epoch_of)
+    if kind != "endless" and not any(rank.window.welcome.cursor for rank in ranks):
+        assert min(rank.began_at for rank in ranks) == 0, f"seed {seed}: rows went with no reader"
     return Counter([kind, on_full, *world.faults]) + world.seen
 
 
-def _check(world, job, kind, on_full, epoch_of):
-    story = f"seed {world.seed}: {kind}, {on_full}, {world.faults}, {job[0].cut}"
+def _check(world, job, kind, may_lose, epoch_of):
+    story = f"seed {world.seed}: {kind}, {may_lose=}, {world.faults}, {job[0].cut}"
     read = [(row, epoch) for rank in job for epoch, steps in rank.epochs.items() for step in steps for row in step]
     dropped = {rank.window.stats()["rows_dropped"] for rank in job}
-    world.seen["rows are dropped"] += max(dropped) > 0
-    forgotten = (
-        on_full == "drop" and "kill" in world.faults
-    )  # What keeps ranks' losses alike is in the broker's memory.
-    assert len(read) == len(dict(read)) or (forgotten and kind == "open" and job[1:]), f"{story}: a row came twice"
-    if kind == "endless" or forgotten:
+    assert len(read) == len(dict(read)), f"{story}: a row came twice"
+    if kind == "endless":
         return
+    world.seen["ranks lose rows and a broker"] += max(dropped) > 0 and len(job) > 1 and "kill" in world.faults
     assert len({tuple((e, len(steps)) for e, steps in rank.epochs.items()) for rank in job}) == 1, (
         f"{story}: steps differ"
     )
@@ -310,5 +332,7 @@ def _check(world, job, kind, on_full, epoch_of):
     for writer in {row // PER_WRITER for row in rows}:
         its = [row for row in rows if row // PER_WRITER == writer]
         assert its == sorted(its), f"{story}: out of order"
-    if on_full == "wait":
-        assert dropped == {0} and len(epoch_of) - len(rows) < (len(job) if kind == "open" else 1), f"{story}: rows lost"
+    assert len(dropped) == 1 and (may_lose or dropped == {0}), f"{story}: the ranks have lost {dropped}"
+    unread = len(epoch_of) - job[0].began_at - len(rows) - dropped.pop() - job[0].position.rows_passed_over
+    carried = 2 * (kind == "open")  # Fewer than some job's ranks, they wait for another epoch.
+    assert unread >= 0 and (unread <= carried or job[0].breaks_after), f"{story}: {unread} rows aren't counted"
