@@ -188,12 +188,17 @@ class Simulator(Peer):
 
 
 class Rank(Reader):
-    def __init__(self, world, job, cut, step_s, most_steps, breaks_after, joins):
+    def __init__(self, world, job, cut, step_s, steps=-1, breaks_after=None, joins=False, prefetch=None):
         hello = m.ReaderHello(world.new_id(), job, NAME, job, cut.rank, cut.ranks, join=joins)
-        super().__init__(world, f"{job}.{cut.rank}", LiveWindow(hello, world.pick(None, None, 2)))
-        self.cut, self._step_s, self._left, self.breaks_after = cut, step_s, most_steps, breaks_after
-        self.position, self.epochs, self.finished = None, defaultdict(list), False
+        super().__init__(world, f"{job}.{cut.rank}", LiveWindow(hello, prefetch))
+        self.cut, self._step_s, self.breaks_after = cut, step_s, breaks_after
+        self.position, self.epochs = None, defaultdict(list)
         self.began_at = None  # A row of the stream.
+        self.read_on(steps)
+
+    def read_on(self, steps=-1):
+        """It is `finished` after so many, or at the stream's end."""
+        self._left, self.finished = steps, False
         self.after(0, self._train)
 
     def receive(self, sender, frame):
@@ -269,8 +274,8 @@ def _start_job(world, name, size, step_s, *, endless, late):
     steps, breaks_after = (40, None) if endless else (-1, world.pick(None, None, None, 2))
 
     def start(rank):
-        its_step_s = step_s * world.pick(1, 1, 5)
-        ranks[rank] = Rank(world, name, Cut(batch, size, rank), its_step_s, steps, breaks_after, joins)
+        its_step_s, prefetch = step_s * world.pick(1, 1, 5), world.pick(None, None, 1, 2)
+        ranks[rank] = Rank(world, name, Cut(batch, size, rank), its_step_s, steps, breaks_after, joins, prefetch)
 
     for rank in range(size):
         world.after(world.pick(0, 0.1, 0.5) * late, start, rank)
@@ -309,13 +314,13 @@ def simulate_online(seed, *, lagging=False):
     assert not waits, f"seed {seed}: {kind}, {on_full}, {world.faults}: still waiting: {waits}"
     epoch_of = {row: epoch for writer in writers for row, epoch in writer.epoch_of.items()}
     for job in jobs:
-        _check(world, job, kind, on_full == "drop" and len(jobs) > 1, epoch_of)
+        check_job(world, job, kind, on_full == "drop" and len(jobs) > 1, epoch_of)
     if kind != "endless" and not any(rank.window.welcome.cursor for rank in ranks):
         assert min(rank.began_at for rank in ranks) == 0, f"seed {seed}: rows went with no reader"
     return Counter([kind, on_full, *world.faults]) + world.seen
 
 
-def _check(world, job, kind, may_lose, epoch_of):
+def check_job(world, job, kind, may_lose, epoch_of):
     story = f"seed {world.seed}: {kind}, {may_lose=}, {world.faults}, {job[0].cut}"
     read = [(row, epoch) for rank in job for epoch, steps in rank.epochs.items() for step in steps for row in step]
     dropped = {rank.window.stats()["rows_dropped"] for rank in job}
