@@ -43,10 +43,12 @@ def frame(record: bytes) -> bytes:
 def read_blocks(path: str) -> Iterator[Block]:
     """A file's records, with their checksums verified."""
     with open_binary(path) as file, naming(path):
-        plain = _head_is_sound(file.read(HEAD))  # A record of 559,903 bytes starts just as gzip does.
+        head = file.read(HEAD)
+    plain = _head_is_sound(head)  # A record of 559,903 bytes starts just as gzip does.
     with open_binary(path, decompress=not plain) as file, naming(path):
         rewinds = plain and not is_url(path)  # Reading part of a record again costs less than copying a block to it.
-        data, first, wanted, block_bytes = b"", 0, BLOCK_BYTES, BLOCK_BYTES
+        data, first = b"", 0
+        wanted = block_bytes = _block_bytes(_LENGTH.unpack_from(head)[0] if plain else 0)
         while more := file.read(wanted):
             data += more
             bounds = _find_records(data)
@@ -56,8 +58,7 @@ def read_blocks(path: str) -> Iterator[Block]:
                 _verify(block, path)
                 yield block
                 data, first = data[bounds[-1] :], first + len(bounds) - 1
-                # Parsing a block costs much the same for one record as for a hundred.
-                block_bytes = min(max(BLOCK_BYTES, FEW_RECORDS * bounds[-1] // len(bounds)), 4 * BLOCK_BYTES)
+                block_bytes = _block_bytes(bounds[-1] // len(bounds))
             wanted = block_bytes
             if len(data) >= HEAD:
                 (length,) = _LENGTH.unpack_from(data)
@@ -69,6 +70,11 @@ def read_blocks(path: str) -> Iterator[Block]:
                     data, wanted = b"", wanted + len(data)
         if data:
             raise FileError(f"{path!r} is cut short: it ends {len(data):,} bytes into record {first:,}")
+
+
+def _block_bytes(record_bytes: int) -> int:
+    """Parsing a block costs much the same for one record as for a hundred."""
+    return min(max(BLOCK_BYTES, FEW_RECORDS * record_bytes), 4 * BLOCK_BYTES)
 
 
 def at_each_byte(data: Any, dtype: str) -> NDArray[Any]:
