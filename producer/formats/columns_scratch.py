@@ -1,4 +1,4 @@
-"""Temporary files that hold unpacked tables: written once on a machine, and removed when their last user has gone."""
+"""Temporary files that hold unpacked data: written once on a machine, and removed when their last user has gone."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import IO, Any
 
 from feedline.producer.formats.paths import FileError, is_url, naming, open_binary, relative_names
 
 LAYOUT_VERSION = 1
 UNPACK_LIMIT_BYTES = 2 << 30  # What a reader copies unasked where it has another way: seconds of work at the start.
 STAMP_BYTES = 1 << 14
+COPY_BYTES = 1 << 20
 
 
 def stamps(files: Sequence[str]) -> list[tuple[str, int, int]]:
@@ -84,6 +85,19 @@ class Scratch:
                 "If that disk is full, set TMPDIR to a folder with more room."
             ) from error
         return path
+
+    def copy_of(self, name: str, open_source: Callable[[], IO[bytes]]) -> str:
+        """The path of an entry with the bytes that `open_source()` gives."""
+
+        def write(path: str) -> None:
+            with open_source() as source, open(path, "wb") as target:
+                shutil.copyfileobj(source, target, COPY_BYTES)
+
+        return self.entry(name, write)
+
+    def plain(self, path: str) -> str:
+        """The path of a local, unpacked copy of a remote or gzipped file."""
+        return self.copy_of(path, lambda: open_binary(path, decompress=True))
 
 
 def _root() -> str:

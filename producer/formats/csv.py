@@ -173,7 +173,7 @@ class _Csv(Format):
             row = faults[0]
             line += text.count(b"\n", 0, max(0, (b"\n" + text).find(b"\n%b\n" % row.text.encode())))
             raise FileError(
-                f"line {line:,} of {path!r} has {row.actual_columns} fields, not {row.expected_columns}: "
+                f"line {line:,} of {path!r} has {row.actual_columns} field(s), not {row.expected_columns}: "
                 f"{row.text!r:.100}. The file is cut short, or a value with {layout.delimiter!r} lacks its quotes."
             ) from None
 

@@ -132,7 +132,7 @@ def _names(top: _Row, body: list[_Row], width: int, path: str, options: Options)
     nameless = {place for row in body for place, (name, cell) in enumerate(zip(names, row.cells)) if cell and not name}
     if len(names) != width:
         raise FileError(
-            f"{where} should name the columns, but it has {len(names)} fields and most rows have {width}. "
+            f"{where} should name the columns, but it has {len(names)} field(s) and most rows have {width}. "
             "Pass skip= for the number of lines above the header, or delimiter= if the separator was mistaken."
         )
     if options.header is None and (nameless - {0} and top.filled <= (width + 1) // 2):

@@ -63,8 +63,8 @@ class Column:
                 break  # Identifiers too long for int64, whose last digits a float would lose.
         if self._stated:
             raise FileError(
-                f"{self._first_unfit(values, self.type, decimal, path, rows_before)}, which is no {self.type}. "
-                "If it stands for a missing value, pass it in missing=[...]."
+                f"{self._first_unfit(values, self.type, decimal, path, rows_before)}, which can't be read as "
+                f"{self.type}. If it stands for a missing value, pass it in missing=[...]."
             )
         self._doubt(values, decimal, path, rows_before)
         self.type = pa.string()

@@ -40,4 +40,4 @@ def check_complete(folder: str) -> None:
     if note.version != VERSION:
         raise FeedlineError(f"{folder!r} is an export of format version {note.version}. Upgrade Feedline to read it.")
     if not note.complete:
-        raise FeedlineError(f"the export to {folder!r} was interrupted. Run it again, with overwrite.")
+        raise FeedlineError(f"the export to {folder!r} was interrupted. Run it again with overwrite=True.")

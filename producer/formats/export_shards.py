@@ -14,7 +14,7 @@ from feedline.protocol.errors import ShapeError
 from feedline.protocol.extras import need
 from feedline.protocol.values import widened
 
-ROW_GROUP_BYTES = 16 << 20  # A shuffled read decodes a whole row group for one row.
+ROW_GROUP_BYTES = 16 << 20  # Some readers hold a whole row group in memory.
 ROW_GROUP_ROWS = 65_536
 
 

@@ -6,13 +6,11 @@ import hashlib
 import os
 from typing import Any
 
-from feedline.producer.formats.images import Names
+from feedline.producer.formats.images import Names, probed
 from feedline.producer.formats.paths import Paths, expand, file_size, naming, open_binary, relative_names
 from feedline.producer.pipeline import Pipeline
 from feedline.producer.reader import Reader
 from feedline.producer.sources import indexed
-
-SIZES_IN_IDENTITY = 16  # Enough to tell apart two sets of files with the same names, without a stat for each.
 
 
 class Files(Reader):
@@ -35,8 +33,7 @@ class Files(Reader):
             return file.read()
 
     def identity(self) -> Any:
-        probed = range(0, len(self), -(-len(self) // SIZES_IN_IDENTITY))
-        return [type(self).__name__, self.digest, [file_size(self.paths[index]) for index in probed]]
+        return [type(self).__name__, self.digest, [file_size(self.paths[index]) for index in probed(len(self))]]
 
     def origin(self, index: int) -> str:
         return self.paths[index]

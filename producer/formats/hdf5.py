@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from feedline.producer.formats.columns import Columns, Selection
 from feedline.producer.formats.columns_arrays import Array, ArrayFiles, Indices, Mapped, Take, Unpacker, copy_tiles
 from feedline.producer.formats.hdf5_chunks import Chunks
-from feedline.producer.formats.paths import FileError, Paths, expand, is_gzip, is_url, open_binary
+from feedline.producer.formats.paths import FileError, Paths, expand, is_plain, open_binary
 from feedline.producer.sources import indexed
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.extras import need
@@ -33,7 +33,7 @@ def read_hdf5(paths: Paths, *, columns: Columns = None, fill: Any = None) -> Pip
 
 
 def open_file(path: str) -> Any:
-    source = open_binary(path, decompress=True) if is_url(path) or is_gzip(path) else path
+    source = path if is_plain(path) else open_binary(path, decompress=True)
     return need("h5py", "formats").File(source, "r")
 
 

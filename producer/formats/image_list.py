@@ -152,7 +152,7 @@ def _numbered(path: str, first_lines: dict[str, int], given: list[str] | None) -
             raise _fault(path, number, f"the label {label!r:.80} isn't among the {len(classes)} classes given")
         spelling = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
         if spelling != label and isinstance(value, str) and not given:
-            cause = f"the label {label!r:.80} is also spelt {spelling!r:.80}"
+            cause = f"the label {label!r:.80} is also spelled {spelling!r:.80}"
             raise _fault(path, number, f"{cause}. Use one spelling, or list both in classes=.")
     return [places[value] if isinstance(value, str) else value for value in values], classes
 

@@ -28,7 +28,12 @@ SUFFIXES = (
     ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp",
 )  # fmt: skip
 SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
-SIZES_IN_IDENTITY = 16  # Enough to tell apart two sets of pictures with the same names, without a stat for each.
+SIZES_IN_IDENTITY = 16  # Enough to tell apart two sets of files with the same names, without a stat for each.
+
+
+def probed(count: int) -> range:
+    """The files whose sizes go into an identity."""
+    return range(0, count, -(-count // SIZES_IN_IDENTITY))
 
 
 class Names:
@@ -87,8 +92,9 @@ class LabelledImages(Reader):
         digest = hashlib.sha256(self.names.text)
         digest.update(self.names.bounds)
         digest.update(self.labels)
-        probed = [self.origin(index) for index in range(0, len(self), -(-len(self) // SIZES_IN_IDENTITY))]
-        sizes = [os.path.getsize(path) if os.path.exists(path) else None for path in probed]
+        sizes = [
+            os.path.getsize(path) if os.path.exists(path) else None for path in map(self.origin, probed(len(self)))
+        ]
         return ["images", digest.hexdigest(), sizes, self.one_hot_width]
 
     def origin(self, index: int) -> str:

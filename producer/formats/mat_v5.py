@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from feedline.producer.formats.columns import size_of
 from feedline.producer.formats.columns_arrays import Mapped, copy_tiles
-from feedline.producer.formats.paths import is_gzip, is_url, open_binary
+from feedline.producer.formats.paths import is_plain, open_binary
 
 HEADER_BYTES = 128  # Ends with the version and the byte order.
 HEAD_BYTES = 4096  # Enough for a variable's flags, dimensions and name.
@@ -44,7 +44,7 @@ class Dense:
             local, offset = plain.name, self.values_at
             if self.packed_bytes:
                 _inflate(file, self.packed_bytes, plain)
-            elif is_url(path) or is_gzip(path):
+            elif not is_plain(path):
                 shutil.copyfileobj(file, plain)
             else:
                 local, offset = path, self.start + self.values_at

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shutil
 import struct
 import tokenize
 import warnings
@@ -16,14 +15,14 @@ import numpy as np
 
 from feedline.producer.formats.columns import UNNAMED, Columns, Selection
 from feedline.producer.formats.columns_arrays import Array, ArrayFiles, Mapped, Unpacker
-from feedline.producer.formats.paths import FileError, Paths, expand, is_gzip, is_url, naming, open_binary
+from feedline.producer.formats.columns_scratch import COPY_BYTES
+from feedline.producer.formats.paths import FileError, Paths, expand, is_plain, naming
 from feedline.producer.sources import indexed
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
 ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field, which follow it.
-COPY_BYTES = 1 << 20
 
 
 def read_numpy(paths: Paths, *, columns: Columns = None, fill: Any = None) -> Pipeline:
@@ -36,9 +35,7 @@ def read_numpy(paths: Paths, *, columns: Columns = None, fill: Any = None) -> Pi
 
 
 def _survey(path: str, unpacker: Unpacker) -> dict[str, Callable[[], Array]]:
-    local = path
-    if is_url(path) or is_gzip(path):
-        local = _copy(path, unpacker, lambda: open_binary(path, decompress=True))
+    local = path if is_plain(path) else unpacker.scratch.plain(path)
     with _damage(path), open(local, "rb") as file:
         if file.read(2) != b"PK":
             return {UNNAMED: functools.partial(_array, path, local, 0, unpacker)}
@@ -55,7 +52,7 @@ def _member(path: str, local: str, member: zipfile.ZipInfo, unpacker: Unpacker) 
     name = f"{path}:{member.filename}"
     with _damage(path), open(local, "rb") as file, zipfile.ZipFile(file) as archive:
         if member.compress_type != zipfile.ZIP_STORED:
-            return _array(name, _copy(name, unpacker, lambda: archive.open(member)), 0, unpacker)
+            return _array(name, unpacker.scratch.copy_of(name, lambda: archive.open(member)), 0, unpacker)
         with archive.open(member) as contents:
             while contents.read(COPY_BYTES):  # The checksum is verified at the end.
                 pass
@@ -85,22 +82,13 @@ def _array(name: str, local: str, start: int, unpacker: Unpacker) -> Array:
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     npy: Any = np.lib.format
     version = npy.read_magic(file)
+    read = npy.read_array_header_1_0 if version[0] == 1 else npy.read_array_header_2_0
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*created on Python 2")
-        shape, fortran_order, dtype = (npy.read_array_header_1_0 if version[0] == 1 else npy.read_array_header_2_0)(
-            file
-        )
+        shape, fortran_order, dtype = read(file)
     if version[0] == 3:  # The same as version 2 but for its names, which are UTF-8.
         dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
     return shape, fortran_order, dtype
-
-
-def _copy(name: str, unpacker: Unpacker, open_source: Callable[[], IO[bytes]]) -> str:
-    def write(path: str) -> None:
-        with open_source() as source, open(path, "wb") as target:
-            shutil.copyfileobj(source, target, COPY_BYTES)
-
-    return unpacker.scratch.entry(name, write)
 
 
 @contextlib.contextmanager

@@ -79,6 +79,11 @@ def is_gzip(path: str) -> bool:
         return file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
 
 
+def is_plain(path: str) -> bool:
+    """Whether a file can be read in place: it is local, and not gzipped."""
+    return not (is_url(path) or is_gzip(path))
+
+
 def file_size(path: str) -> int:
     """The bytes that a file takes as it is stored."""
     with open_binary(path) as file:

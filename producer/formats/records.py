@@ -2,31 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
 import mmap
 import os
-import shutil
 import struct
-import tempfile
-import weakref
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.producer.formats.paths import (
-    FileError,
-    Paths,
-    expand,
-    is_gzip,
-    is_url,
-    naming,
-    open_binary,
-    relative_names,
-)
+from feedline.producer.formats.columns_scratch import Scratch
+from feedline.producer.formats.paths import FileError, Paths, expand, is_plain, naming, open_binary, relative_names
 from feedline.producer.pipeline import Pipeline
 from feedline.producer.reader import Reader
 from feedline.producer.sources import indexed
@@ -54,12 +40,13 @@ class Records(Reader):
         self.shape = shape
         self.size = self.dtype.itemsize * math.prod(shape)
         self.firsts = np.cumsum([0] + [part.rows for part in parts])
-        self.in_place = [not is_url(part.path) and not is_gzip(part.path) for part in parts]
+        self.packed = {part.path for part in parts if not is_plain(part.path)}  # Too slow to read out of order.
+        self.scratch = Scratch(sorted(self.packed), "records")
         self.small = len(self) * self.size <= MAX_MAPPED_BYTES and len(parts) <= MAX_MAPPED_FILES
-        self._holder: _Held | None = None
+        self._mappings: dict[int, mmap.mmap] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_holder": None}
+        return {**self.__dict__, "_mappings": {}}
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -78,34 +65,21 @@ class Records(Reader):
 
     def _read(self, number: int, wanted: NDArray[np.int64], rows: NDArray[np.uint8], places: NDArray[np.intp]) -> None:
         """Set `rows[places]` to the `wanted` rows of one file."""
-        (path, _, count), size = self.parts[number], self.size
-        with naming(path), self._opened(number) as (descriptor, start):
+        (path, start, count), size = self.parts[number], self.size
+        with naming(path), open(self.scratch.plain(path) if path in self.packed else path, "rb", buffering=0) as file:
+            descriptor = file.fileno()
             if places[-1] - places[0] + 1 == len(places) and (np.diff(wanted) == 1).all():
                 _fill(rows[places[0] : places[-1] + 1], descriptor, start + int(wanted[0]) * size)
             elif self.small and os.fstat(descriptor).st_size >= start + count * size:  # Or a read would be a SIGBUS.
-                mapping = self._held().mapping_of(path, descriptor)
-                stored = np.ndarray((count, size), np.uint8, mapping, start)
+                if number not in self._mappings:
+                    self._mappings[number] = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+                stored = np.ndarray((count, size), np.uint8, self._mappings[number], start)
                 rows[places] = stored.take(wanted, axis=0)
             else:
                 view = rows.reshape(-1).data
                 for at, offset in zip((places * size).tolist(), (start + wanted * size).tolist()):
                     if os.preadv(descriptor, [view[at : at + size]], offset) < size:
                         _fill(rows[at // size], descriptor, offset)
-
-    @contextlib.contextmanager
-    def _opened(self, number: int) -> Iterator[tuple[int, int]]:
-        """A descriptor, and the offset of the file's first row in it."""
-        part = self.parts[number]
-        if self.in_place[number]:
-            with open(part.path, "rb", buffering=0) as file:
-                yield file.fileno(), part.header
-            return
-        yield self._held().copies.fileno(), self._held().start_of_copy(part.path) + part.header
-
-    def _held(self) -> _Held:
-        if self._holder is None or self._holder.pid != os.getpid():
-            self._holder = _Held()
-        return self._holder
 
     def identity(self) -> Any:
         names = relative_names([part.path for part in self.parts])
@@ -114,36 +88,6 @@ class Records(Reader):
     def origin(self, index: int) -> str:
         number = int(np.searchsorted(self.firsts, index, side="right")) - 1
         return f"record {index - self.firsts[number]} of {self.parts[number].path}"
-
-
-class _Held:
-    """What one process keeps open."""
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self.starts: dict[str, int] = {}
-        self.mappings: dict[str, mmap.mmap] = {}
-
-    @functools.cached_property
-    def copies(self) -> IO[bytes]:
-        """Gzipped and remote files, which are slow to read out of order, unpacked into one nameless file."""
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
-
-    def start_of_copy(self, path: str) -> int:
-        if path not in self.starts:
-            start = self.copies.tell()
-            with open_binary(path, decompress=True) as source:
-                shutil.copyfileobj(source, self.copies, 1 << 20)
-            self.copies.flush()
-            self.starts[path] = start
-        return self.starts[path]
-
-    def mapping_of(self, path: str, descriptor: int) -> mmap.mmap:
-        if path not in self.mappings:
-            self.mappings[path] = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        return self.mappings[path]
 
 
 def _fill(rows: NDArray[np.uint8], descriptor: int, offset: int) -> None:

@@ -150,7 +150,7 @@ def test_a_list_takes_class_names_and_gives_one_hot_labels(listed):
         ("é.png mask.png", {}, "line 1"),
         ("é.png dog\né.png NA", {}, "line 2: the label 'NA'"),
         ("é.png 1\né.png l", {}, "line 2: labels mix numbers and names"),
-        ("é.png dog\né.png Dog", {}, "also spelt 'dog'"),
+        ("é.png dog\né.png Dog", {}, "also spelled 'dog'"),
         ("é.png 2", {"classes": ["a", "b"]}, "isn't among the 2 classes"),
         ("é.png -1", {"one_hot": True}, "one_hot takes labels from 0"),
         ("é.png 1".encode("utf-16"), {}, "UTF-16"),

@@ -219,9 +219,9 @@ def test_an_ambiguous_csv_says_so_and_has_a_way_out(saved, contents, cause, opti
     ("contents", "options", "cause"),
     [
         ("", {}, "table' is empty"),
-        ('a,b\n"1\n1",2\n' + "x,4\n" * 30 + "5\n", {}, "line 34 of .*table' has 1 fields, not 2"),
+        ('a,b\n"1\n1",2\n' + "x,4\n" * 30 + "5\n", {}, r"line 34 of .*table' has 1 field\(s\), not 2"),
         (gzip.compress(CLEAN.encode())[:-9], {}, "cut short"),
-        ("a\n1\n300\n", {"types": {"a": "uint8"}}, "row 2 .*'300'.*no uint8"),
+        ("a\n1\n300\n", {"types": {"a": "uint8"}}, "row 2 .*'300'.*as uint8"),
         ("a,b\nx,1\ny,2\nTotal,3\n", {}, "totals"),
         (CLEAN, {"types": {"cost": float}}, "no column 'cost'"),
         (CLEAN, {"types": {"id": "number"}}, "types must"),
