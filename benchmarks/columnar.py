@@ -1,9 +1,10 @@
 """Time each table reader beside PyTorch's DataLoader over the format's usual library: python -m benchmarks.columnar
 
-Both sides shuffle, have two workers and give the same columns. The DataLoader is timed in two ways: with a
+Both sides shuffle, have equally many workers and give the same columns. The DataLoader is timed in two ways: with a
 `__getitem__` for each row, as it is usually written, and tuned, with one vectorised read for each batch.
 """
 
+import importlib
 import json
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import psutil
 
 from benchmarks.data import WORKERS
 from benchmarks.plan import Settings
+from benchmarks.systems.reader_loaders import dataloader_batches, feedline_batches
 from benchmarks.timing import rate
 
 BATCH_SIZE = 256
@@ -182,25 +184,25 @@ def timed(batches: Iterator[Any], began: float, settings: Settings) -> dict[str,
     return {"start_s": time.perf_counter() - began, "rate": rate(map(numbers, batches), settings)}
 
 
-def time_feedline(kind: str, path: str, settings: Settings, **options: Any) -> dict[str, Any]:
+def time_feedline(kind: str, path: str, settings: Settings, workers: int, **options: Any) -> dict[str, Any]:
     import feedline as fl
 
     began = time.perf_counter()
     source = getattr(fl, f"read_{kind.partition('-')[0]}")(path, **options)
-    with fl.load(source.shuffle(seed=0).batch(BATCH_SIZE), workers=WORKERS) as loader:
-        return {"Feedline, streamed" if options else "Feedline": timed(iter(loader.steps()), began, settings)}
+    with closing(feedline_batches(source.shuffle(seed=0).batch(BATCH_SIZE), workers)) as batches:
+        return {"Feedline, streamed" if options else "Feedline": timed(batches, began, settings)}
 
 
-def time_dataloader(kind: str, path: str, settings: Settings) -> dict[str, Any]:
-    from benchmarks.systems.torch_loader import epochs
+def time_dataloader(kind: str, path: str, settings: Settings, workers: int) -> dict[str, Any]:
+    importlib.import_module("torch")  # Not part of the time to the first batch.
 
     began = time.perf_counter()
     columns = usual_columns(kind, path)
     reading_s = time.perf_counter() - began
     results = {}
     for name, dataset, collate in (("by row", ByRow, stack_numpy), ("by batch", ByBatch, dict)):
-        options = {"batch_size": BATCH_SIZE, "shuffle": True, "collate_fn": collate, "persistent_workers": True}
-        with closing(epochs(dataset(columns), **options)) as batches:
+        options = {"batch_size": BATCH_SIZE, "shuffle": True, "collate_fn": collate}
+        with closing(dataloader_batches(dataset(columns), workers, **options)) as batches:
             results[f"DataLoader {name}"] = timed(batches, time.perf_counter() - reading_s, settings)
     return results
 
@@ -215,19 +217,10 @@ def memory_mib(root: psutil.Process) -> float:
     return total / 1024
 
 
-def measure(system: str, kind: str, path: Path, seconds: float) -> dict[str, Any]:
+def measure(system: str, kind: str, path: Path, seconds: float, workers: int) -> dict[str, Any]:
     """Time one system in a fresh process, and watch its memory from here."""
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.columnar",
-        kind,
-        "--seconds",
-        str(seconds),
-        "--child",
-        system,
-        str(path),
-    ]
+    arguments = [kind, f"--seconds={seconds}", f"--workers={workers}", "--child", system, str(path)]
+    command = [sys.executable, "-m", "benchmarks.columnar", *arguments]
     with psutil.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parent.parent) as child:
         peak = 0.0
         while child.poll() is None:
@@ -242,13 +235,17 @@ def measure(system: str, kind: str, path: Path, seconds: float) -> dict[str, Any
 @click.argument("kinds", nargs=-1, type=click.Choice(list(WRITERS)))
 @click.option("--megabytes", "-m", multiple=True, type=int, default=(50, 1000), show_default=True, help="Input sizes.")
 @click.option("--seconds", default=1.5, show_default=True, help="Of timed reading.")
+@click.option("--workers", default=WORKERS, show_default=True, help="0 for plain iteration.")
 @click.option("--streamed", is_flag=True, help="Also time stream=True, where a reader has it.")
 @click.option("--child", nargs=2, hidden=True)
-def main(kinds: tuple[str, ...], megabytes: tuple[int, ...], seconds: float, streamed: bool, child: Any) -> None:
+def main(
+    kinds: tuple[str, ...], megabytes: tuple[int, ...], seconds: float, workers: int, streamed: bool, child: Any
+) -> None:
     if child:
-        settings = Settings(seconds)
-        time_it = time_dataloader if child[0] == "dataloader" else time_feedline
-        print(json.dumps(time_it(kinds[0], child[1], settings, **({"stream": True} if child[0] == "streamed" else {}))))
+        system, path = child
+        time_it = time_dataloader if system == "dataloader" else time_feedline
+        options = {"stream": True} if system == "streamed" else {}
+        print(json.dumps(time_it(kinds[0], path, Settings(seconds), workers, **options)))
         return
     print(f"{'input':20}{'loader':22}{'rows/s':>12}{'of best peer':>14}{'first batch':>13}{'peak memory':>13}")
     for kind in kinds or WRITERS:
@@ -256,11 +253,11 @@ def main(kinds: tuple[str, ...], megabytes: tuple[int, ...], seconds: float, str
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "input")
                 WRITERS[kind](path, size * 10**6)
-                results = measure("dataloader", kind, path, seconds)
+                results = measure("dataloader", kind, path, seconds, workers)
                 best = max(result["rate"] for result in results.values())
-                results |= measure("feedline", kind, path, seconds)
+                results |= measure("feedline", kind, path, seconds, workers)
                 if streamed and kind in ("parquet", "csv", "jsonl", "text"):
-                    results |= measure("streamed", kind, path, seconds)
+                    results |= measure("streamed", kind, path, seconds, workers)
                 for name, result in results.items():
                     print(
                         f"{f'{kind}, {path.stat().st_size / 1e6:.0f} MB':20}{name:22}{result['rate']:12,.0f}"

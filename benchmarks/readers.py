@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.data import WORKERS
 from benchmarks.plan import Call, Settings, System
 from benchmarks.runner import run_process
 from benchmarks.systems.reader_loaders import MEMORY_FILE, RECORD_BYTES, SOUND_FRAMES
@@ -122,7 +123,9 @@ def compare(name: str, megabytes: int, options: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory() as folder:
         case.write(Path(folder), megabytes * MEGABYTE)
         for system in systems * options.rounds:
-            (outcome,) = run_process([Call(system, system.name, (name, folder))], Settings(options.seconds))
+            (outcome,) = run_process(
+                [Call(system, system.name, (name, folder, options.workers))], Settings(options.seconds)
+            )
             if outcome.rate is None:
                 return f"| {name} | {megabytes:,} MB | {system.name}: {outcome.skipped or outcome.failed} |"
             rates[system.name].append(outcome.rate)
@@ -139,6 +142,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--megabytes", nargs="+", type=int, default=[20, 1000], help="the inputs' sizes")
     parser.add_argument("--seconds", type=float, default=2.0, help="how long each is timed, after a warm-up")
+    parser.add_argument("--workers", type=int, default=WORKERS, help="0 for plain iteration")
     parser.add_argument("--rounds", type=int, default=1, help="the median of so many is shown")
     parser.add_argument("--tensorflow-python", default=sys.executable, help="a Python that has TensorFlow and psutil")
     options = parser.parse_args()

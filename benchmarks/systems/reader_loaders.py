@@ -1,10 +1,11 @@
 """The loaders that benchmarks.readers times. Each imports its library late, so that memory counts only that one.
 
 Sharded formats and plain "records" are read in order. The rest are shuffled: by tf.data, through a buffer.
+With no `workers`, a pipeline is iterated and a DataLoader runs in this process. tf.data keeps its threads.
 """
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -35,17 +36,34 @@ def numbers(batch: Any) -> list[Any]:
     return [np.array(list(map(len, leaf))) if isinstance(leaf[0], bytes | str) else leaf for leaf in leaves]
 
 
-def timed(batches: Iterable[Any], settings: Settings, folder: str) -> float:
+def feedline_batches(pipeline: Any, workers: int) -> Iterator[Any]:
+    import feedline as fl
+
+    while not workers:
+        yield from pipeline
+    with fl.load(pipeline, workers=workers) as loader:
+        yield from loader.steps()
+
+
+def dataloader_batches(dataset: Any, workers: int, **options: Any) -> Iterator[Any]:
+    from benchmarks.systems.torch_loader import DataLoader, epochs
+
+    while not workers:
+        yield from DataLoader(dataset, **options)
+    yield from epochs(dataset, workers, persistent_workers=True, **options)
+
+
+def timed(batches: Any, settings: Settings, folder: str) -> float:
     """The rate. The memory of all processes at the end, with shared pages counted once, goes to a file."""
-    stream = map(numbers, batches)
-    result = rate(stream, settings)
-    me = psutil.Process()
-    memory = sum(process.memory_full_info().pss for process in [me, *me.children(recursive=True)])
+    with closing(batches):
+        result = rate(map(numbers, batches), settings)
+        me = psutil.Process()
+        memory = sum(process.memory_full_info().pss for process in [me, *me.children(recursive=True)])
     Path(folder, MEMORY_FILE).write_text(str(memory))
     return result
 
 
-def feedline(settings: Settings, case: str, folder: str) -> float:
+def feedline(settings: Settings, case: str, folder: str, workers: int) -> float:
     import feedline as fl
 
     source = {
@@ -57,11 +75,10 @@ def feedline(settings: Settings, case: str, folder: str) -> float:
         "audio": lambda: fl.read_audio(folder).shuffle(),
     }[case.partition("-")[0]]()
     source = source.shuffle() if case == "records-shuffled" else source
-    with fl.load(source.batch(batch_size(case)), workers=WORKERS) as loader:
-        return timed(loader.steps(), settings, folder)
+    return timed(feedline_batches(source.batch(batch_size(case)), workers), settings, folder)
 
 
-def tf_data(settings: Settings, case: str, folder: str) -> float:
+def tf_data(settings: Settings, case: str, folder: str, workers: int) -> float:
     import tensorflow as tf
 
     files, buffer = sorted(glob.glob(f"{folder}/*")), 1 << 20
@@ -79,21 +96,15 @@ def tf_data(settings: Settings, case: str, folder: str) -> float:
 
     records = records.repeat().shuffle(10_000) if case == "records-shuffled" else records.repeat()
     batches = records.batch(batch_size(case)).map(parse, num_parallel_calls=tf.data.AUTOTUNE)
-    return timed(batches.prefetch(tf.data.AUTOTUNE).as_numpy_iterator(), settings, folder)
+    return timed((batch for batch in batches.prefetch(tf.data.AUTOTUNE).as_numpy_iterator()), settings, folder)
 
 
-def from_dataloader(settings: Settings, case: str, folder: str, dataset: Any, **options: Any) -> float:
-    from benchmarks.systems.torch_loader import epochs
-
-    with closing(epochs(dataset, batch_size=batch_size(case), persistent_workers=True, **options)) as batches:
-        return timed(batches, settings, folder)
-
-
-def webdataset(settings: Settings, case: str, folder: str) -> float:
+def webdataset(settings: Settings, case: str, folder: str, workers: int) -> float:
     import webdataset
 
     dataset = webdataset.WebDataset(sorted(glob.glob(f"{folder}/*")), shardshuffle=False)
-    return from_dataloader(settings, case, folder, dataset.decode() if case == "webdataset-arrays" else dataset)
+    dataset = dataset.decode() if case == "webdataset-arrays" else dataset
+    return timed(dataloader_batches(dataset, workers, batch_size=batch_size(case)), settings, folder)
 
 
 class EachFile:
@@ -107,7 +118,7 @@ class EachFile:
         return self.read(self.paths[index])
 
 
-def dataloader(settings: Settings, case: str, folder: str) -> float:
+def dataloader(settings: Settings, case: str, folder: str, workers: int) -> float:
     if case == "idx":  # Read whole into memory, as torchvision's MNIST does.
         dataset: Any = np.fromfile(f"{folder}/images-idx3-ubyte", np.uint8, offset=16).reshape(-1, 28, 28)
     elif case == "audio":
@@ -116,4 +127,4 @@ def dataloader(settings: Settings, case: str, folder: str) -> float:
         dataset = EachFile(folder, lambda path: soundfile.read(path, dtype="float32", always_2d=True))
     else:
         dataset = EachFile(folder, lambda path: (path, Path(path).read_bytes()))
-    return from_dataloader(settings, case, folder, dataset, shuffle=True)
+    return timed(dataloader_batches(dataset, workers, batch_size=batch_size(case), shuffle=True), settings, folder)
