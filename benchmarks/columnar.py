@@ -2,6 +2,7 @@
 
 Both sides shuffle, have equally many workers and give the same columns. The DataLoader is timed in two ways: with a
 `__getitem__` for each row, as it is usually written, and tuned, with one vectorised read for each batch.
+The time of the first epoch is worked out from that to the first batch and the rate.
 """
 
 import importlib
@@ -204,6 +205,7 @@ def time_dataloader(kind: str, path: str, settings: Settings, workers: int) -> d
         options = {"batch_size": BATCH_SIZE, "shuffle": True, "collate_fn": collate}
         with closing(dataloader_batches(dataset(columns), workers, **options)) as batches:
             results[f"DataLoader {name}"] = timed(batches, time.perf_counter() - reading_s, settings)
+            results[f"DataLoader {name}"]["rows"] = len(dataset(columns))
     return results
 
 
@@ -247,7 +249,8 @@ def main(
         options = {"stream": True} if system == "streamed" else {}
         print(json.dumps(time_it(kinds[0], path, Settings(seconds), workers, **options)))
         return
-    print(f"{'input':20}{'loader':22}{'rows/s':>12}{'of best peer':>14}{'first batch':>13}{'peak memory':>13}")
+    titles = f"{'rows/s':>12}{'of best peer':>14}{'first batch':>13}{'first epoch':>13}{'peak memory':>13}"
+    print(f"{'input':20}{'loader':22}{titles}")
     for kind in kinds or WRITERS:
         for size in megabytes:
             with tempfile.TemporaryDirectory() as folder:
@@ -255,13 +258,15 @@ def main(
                 WRITERS[kind](path, size * 10**6)
                 results = measure("dataloader", kind, path, seconds, workers)
                 best = max(result["rate"] for result in results.values())
+                rows = max(result["rows"] for result in results.values())
                 results |= measure("feedline", kind, path, seconds, workers)
                 if streamed and kind in ("parquet", "csv", "jsonl", "text"):
                     results |= measure("streamed", kind, path, seconds, workers)
                 for name, result in results.items():
                     print(
                         f"{f'{kind}, {path.stat().st_size / 1e6:.0f} MB':20}{name:22}{result['rate']:12,.0f}"
-                        f"{result['rate'] / best:13.2f}x{result['start_s']:11.1f} s{result['peak_mib']:9,.0f} MiB",
+                        f"{result['rate'] / best:13.2f}x{result['start_s']:11.1f} s"
+                        f"{result['start_s'] + rows / result['rate']:11.1f} s{result['peak_mib']:9,.0f} MiB",
                         flush=True,
                     )
 

@@ -182,6 +182,7 @@ class _Csv(Format):
     ) -> dict[str, Any]:
         pa, parser = arrow(), arrow("csv")
         names = [str(place) for place in range(len(layout.names))]
+        missing = MISSING if b"n" in text or b"N" in text else [""]  # The others all have one, and slow every number.
         table = parser.read_csv(
             pa.BufferReader(text or b"\n"),
             parser.ReadOptions(use_threads=False, block_size=len(text) + 2, column_names=names),
@@ -196,7 +197,7 @@ class _Csv(Format):
                 check_utf8=False,
                 column_types={str(place): types[name] for name, place in places.items()},
                 include_columns=[str(place) for place in dict.fromkeys(places.values())],
-                null_values=[*MISSING, *self._missing],
+                null_values=[*missing, *self._missing],
             ),
         )
         return {name: whole(table[str(place)]) for name, place in places.items()}
