@@ -120,7 +120,7 @@ class LiveWindow(Window):
         self._tally = _tally_of(block)
         if block.error:
             planner.mark_raised()
-        if planner.placed and block.start.open[0][2] == planner.cursor.open[0][2]:
+        if planner.cursor.open and block.start.open[0][2] == planner.cursor.open[0][2]:
             steps = block.handed if block.handed < block.steps else len(block.step_rows)
             self._held = (_is_over(block) and block.following) or block.cursor_after(steps)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 import time
 from collections import deque
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -58,7 +58,7 @@ class Replay(Endpoint):
         timeout: float | None = None,
     ) -> None:
         super().__init__("table", name, broker, timeout)
-        self._to, self._device, self._convert = to, device, converter(to, device)
+        self._options, self._convert = {"to": to, "device": device, **self._options}, converter(to, device)
         settings = c.TableSettings(
             whole_number("capacity", 2**60 if capacity is None else capacity),
             _number("alpha", alpha, zero=True),
@@ -163,10 +163,10 @@ class Replay(Endpoint):
 
     def __reduce__(self) -> Any:
         """Another process joins the same table."""
-        return _joined, (self.name, self._to, self._device, self._broker, self._timeout)
+        return partial(Replay, **self._options), (self.name,)
 
     def _table(self) -> _Table:
-        if self._sender is None or self._sender.remote.pid != os.getpid():
+        if self._sender is None or self._sender.remote.forked:
             self._sender = self._connect(_Table(self.name, None))
         self._sender.check()
         return self._sender
@@ -177,10 +177,6 @@ class Replay(Endpoint):
         own = [column if 2 * column.nbytes > size else column.copy() for column in columns]
         rows = len(columns[0])
         return next(batches(Table(fields.form, list(own), rows), (0, rows), None, self._convert, share=True))
-
-
-def _joined(name: str, to: str | None, device: Any, broker: str | None, timeout: float | None) -> Replay:
-    return Replay(name, to=to, device=device, broker=broker, timeout=timeout)
 
 
 def _number(what: str, value: Any, *, zero: bool = False) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+from functools import partial
 from typing import Any
 
 from feedline.consumer.adapters import converter
@@ -30,7 +30,7 @@ class Variable(Endpoint):
         timeout: float | None = None,
     ) -> None:
         super().__init__("variable", name, broker, timeout)
-        self._to, self._device, self._convert = to, device, converter(to, device)
+        self._options, self._convert = {"to": to, "device": device, **self._options}, converter(to, device)
         self._sender: _Opener | None = None
         self._held: tuple[int, int, Any] | None = None  # The variable's id, a version, and its value.
 
@@ -68,17 +68,13 @@ class Variable(Endpoint):
         self._disconnect(self._sender)
 
     def __reduce__(self) -> Any:
-        return _copied, (self.name, self._to, self._device, self._broker, self._timeout)
+        return partial(Variable, **self._options), (self.name,)
 
     def _opener(self) -> _Opener:
-        if self._sender is None or self._sender.remote.pid != os.getpid():
+        if self._sender is None or self._sender.remote.forked:
             self._sender = self._connect(_Opener(self.name))
         self._sender.check()
         return self._sender
-
-
-def _copied(name: str, to: str | None, device: Any, broker: str | None, timeout: float | None) -> Variable:
-    return Variable(name, to=to, device=device, broker=broker, timeout=timeout)
 
 
 class _Opener(Sender):

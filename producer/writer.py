@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections import deque
 from typing import Any, Literal
 
@@ -97,7 +96,7 @@ class Writer(Endpoint):
         raise TypeError("a Writer can't be pickled. Make one in each process that pushes.")
 
     def _lock(self) -> Any:
-        if os.getpid() != self._sender.remote.pid:
+        if self._sender.remote.forked:
             raise FeedlineError("a Writer can't be used after a fork. Make one in each process that pushes.")
         self._sender.check()
         return self._sender.remote.lock

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -72,7 +71,7 @@ class Sender(Client):
     def abandon(self, who: str, cause: BaseException | None = None) -> None:
         """What it holds gets a moment to arrive, unless `cause` says that it has been waited for already."""
         remote = self.remote
-        if remote.pid == os.getpid() and not (remote.error or remote.on_thread):
+        if not (remote.forked or remote.error or remote.on_thread):
             try:
                 with remote.lock:
                     self.idle()
@@ -90,7 +89,8 @@ class Endpoint:
         check_timeout(timeout)
         if broker is not None:
             broker_address(broker)
-        self.name, self._broker, self._timeout = checked_name(f"a {kind}'s name", name), broker, timeout
+        self.name = checked_name(f"a {kind}'s name", name)
+        self._options: dict[str, Any] = {"broker": broker, "timeout": timeout}  # For a copy in another process.
         self._who = f"{kind} {self.name!r}"
         self._closed = False
         self._finalizer: weakref.finalize[..., Endpoint] | None = None
@@ -98,8 +98,8 @@ class Endpoint:
     def _connect(self, sender: S) -> S:
         if self._closed:
             raise UsageError(f"{self._who} is closed")
-        remote = sender.remote = Remote(self._who, broker_address(self._broker), self._timeout, sender)
-        remote.start()
+        sender.remote = Remote(self._who, broker_address(self._options["broker"]), self._options["timeout"], sender)
+        sender.remote.start()
         self._finalizer = weakref.finalize(self, sender.abandon, self._who)
         return sender
 
@@ -119,7 +119,7 @@ class Endpoint:
 
     def _close_after(self, sender: S | None, finish: Callable[[S], None]) -> None:
         """It stays open if `finish` fails with writes still on their way, so that closing can be tried again."""
-        if sender and not self._closed and sender.remote.pid == os.getpid():
+        if sender and not (self._closed or sender.remote.forked):
             try:
                 with sender.remote.lock:
                     finish(sender)

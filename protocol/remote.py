@@ -70,7 +70,7 @@ class Remote:
 
     def __init__(self, who: str, broker: Address, timeout: float | None, client: Client) -> None:
         self._who, self._broker, self.timeout, self._client = who, broker, timeout, client
-        self._key_file, self.pid = key_path(), os.getpid()
+        self._key_file, self._pid = key_path(), os.getpid()
         self.lock = threading.RLock()
         self._news = threading.Condition(self.lock)
         self.outbox: list[Message] = []
@@ -96,14 +96,17 @@ class Remote:
         self._thread = LoopThread("feedline-client", self._set_up, self._notify)
 
     @property
+    def forked(self) -> bool:
+        """A forked child has no thread, and must leave the sockets alone."""
+        return os.getpid() != self._pid
+
+    @property
     def on_thread(self) -> bool:
         return threading.get_ident() == self._thread_id
 
     def send(self, message: Message, table: Table | None = None) -> Call:
-        call, number = (
-            Call(message, self.stock.pack(table) if table else None, table.rows if table else 0),
-            next(self._numbers),
-        )
+        call = Call(message, self.stock.pack(table), table.rows) if table else Call(message)
+        number = next(self._numbers)
         (self._reads if isinstance(message, c.Read) else self.writes)[number] = call
         self._unposted.append(number)
         self.wake()
@@ -150,7 +153,7 @@ class Remote:
     def close(self) -> None:
         """Without the lock."""
         self.error = UsageError(f"{self._who} is closed")
-        if os.getpid() == self.pid:  # A forked child has no thread, and must leave the sockets alone.
+        if not self.forked:
             self._thread.close()
 
     # The rest runs on the thread.

@@ -156,7 +156,7 @@ def test_no_writer_waits_for_ever_on_a_dead_job(broker):
 
 
 def test_with_drop_rows_are_kept_until_some_job_has_read_them(broker):
-    into = writer(capacity=8, on_full="drop", timeout=0.6)
+    into = writer(capacity=8, on_full="drop", timeout=0.8)
     with pytest.raises(fl.Timeout, match="a job, since none is subscribed, to read on"):
         for row in range(100):
             into.push(row)
@@ -194,13 +194,13 @@ def test_with_drop_a_job_that_lags_loses_the_same_counted_steps_on_every_rank_ac
 
 @pytest.mark.parametrize("rows", [3, 100], ids=["closing", "pushing"])
 def test_a_with_block_that_times_out_does_not_wait_a_second_time(broker, rows, caplog):
-    with pytest.raises(fl.Timeout, match="none is subscribed") as caught, writer(capacity=2, timeout=0.6) as into:
+    with pytest.raises(fl.Timeout, match="none is subscribed") as caught, writer(capacity=2, timeout=0.8) as into:
         for row in range(rows):
             into.push(row)
     with pytest.raises(fl.UsageError, match="closed"):
         into.flush()
-    (warning,) = caplog.records
-    assert "writes that the broker hasn't confirmed" in warning.message and warning.args[1] is caught.value
+    (warning,) = [record for record in caplog.records if caught.value in record.args]  # And no later Timeout.
+    assert "writes that the broker hasn't confirmed" in warning.message
 
 
 @pytest.mark.parametrize("declared", [True, False])

@@ -43,7 +43,6 @@ class Broker(Process):
         super().__init__(world, "broker")
         self.switchboard = new_switchboard(gate)
         self.state = self.switchboard.state
-        self._spoke = False
         world.broker = self
 
     def receive(self, sender, frame):

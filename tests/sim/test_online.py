@@ -5,6 +5,7 @@ import pytest
 from feedline.broker.online.live import GRACE_S
 from feedline.protocol import calls as c
 from feedline.protocol.cut import Cut
+from feedline.protocol.limits import SILENCE_S
 
 from .online import NAME, Rank, Writer, check_job, online_world, simulate_online
 
@@ -87,3 +88,19 @@ def test_after_a_restart_a_full_stream_waits_for_the_readers_that_it_had_and_no_
     world.run_until(lambda: len(writer.calls) < calls - 10)
     pause_s = world.now - killed_at
     assert pause_s < 2 if survives else GRACE_S < pause_s < GRACE_S + 2
+
+
+@pytest.mark.parametrize("late_s", [0.5, 2 * GRACE_S])
+def test_a_job_that_is_started_again_waits_for_its_late_rank_and_not_for_its_dead_ones(late_s):
+    world, leader, dead, writer = two_ranks_behind_a_leader(0, 12, 2, (1, 1))
+    for rank in dead:
+        rank.kill()
+    world.run_for(SILENCE_S + 1)
+    ranks = [Rank(world, "b", Cut(2, 2, 0), 0.001)]
+    world.run_for(0.5)
+    leader.read_on()
+    world.run_for(late_s)
+    ranks.append(Rank(world, "b", Cut(2, 2, 1), 0.001))
+    world.run_for(0.5)
+    assert len(world.broker.state.online.streams[NAME].jobs["b", 2, 0].followers) == 2
+    finish_alike(world, ranks, writer)
