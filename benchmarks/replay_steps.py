@@ -19,6 +19,20 @@ def steps(kind: str) -> Iterator[dict[str, Any]]:
     return ({"obs": obs, "action": np.int64(1), "reward": np.float32(1), "done": False} for obs in cycle(pool))
 
 
+def fill_rate(fill: Callable[[], object], *, recycled: bool = False) -> float:
+    """Rows a second, of CAPACITY. A VM may give free pages back to its host, and then gets each again very slowly.
+
+    So it gets time for that. The pages that it still has are then taken, and are `recycled` or else kept.
+    """
+    time.sleep(0 if recycled else 4)
+    ballast = np.ones(3 * 2**29, np.uint8)
+    if recycled:
+        del ballast
+    start = time.perf_counter()
+    fill()
+    return CAPACITY / (time.perf_counter() - start)
+
+
 def rate(do_batch: Callable[[], object], settings: Settings, finish: Callable[[], object] = lambda: None) -> float:
     """Rows a second. `finish` waits for what is still on its way, and is timed too."""
     for seconds in (settings.warm_up_s, settings.seconds):

@@ -15,7 +15,7 @@ import numpy as np
 
 import feedline as fl
 from benchmarks.plan import Settings
-from benchmarks.replay_steps import ALPHA, BATCH, CAPACITY, FILLED, rate, steps
+from benchmarks.replay_steps import ALPHA, BATCH, CAPACITY, FILLED, OBSERVATIONS, fill_rate, rate, steps
 from benchmarks.timing import free_port
 
 PUSHER = """
@@ -58,6 +58,23 @@ def insert(settings: Settings, kind: str, how: str) -> float:
     with table(how) as replay:
         write(replay, islice(source, CAPACITY))
         return rate(lambda: write(replay, islice(source, BATCH)), settings, replay.flush)
+
+
+def fill(settings: Settings, kind: str, pages: str) -> float:
+    source = steps(kind)
+    with table("memory") as replay:
+
+        def push_all() -> None:
+            write(replay, islice(source, CAPACITY))
+            replay.flush()
+
+        return fill_rate(push_all, recycled=pages == "recycled")
+
+
+def touch(settings: Settings, kind: str) -> float:
+    """No table can fill faster than an array of its size."""
+    shape, dtype = OBSERVATIONS[kind]
+    return fill_rate(lambda: np.ones((CAPACITY, *shape), dtype))
 
 
 def sample(settings: Settings, kind: str, how: str) -> float:

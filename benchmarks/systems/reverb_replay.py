@@ -11,7 +11,7 @@ import numpy as np
 import reverb
 
 from benchmarks.plan import Settings
-from benchmarks.replay_steps import ALPHA, BATCH, CAPACITY, FILLED, rate, steps
+from benchmarks.replay_steps import ALPHA, BATCH, CAPACITY, FILLED, fill_rate, rate, steps
 from benchmarks.timing import free_port
 
 
@@ -34,12 +34,23 @@ def write(writer: Any, some: Iterator[dict[str, Any]]) -> None:
     writer.flush(BATCH // 2)
 
 
+def write_a_tableful(writer: Any, source: Iterator[dict[str, Any]]) -> None:
+    for start in range(0, CAPACITY, BATCH):
+        write(writer, islice(source, min(BATCH, CAPACITY - start)))
+    writer.flush()
+
+
 def insert(settings: Settings, kind: str) -> float:
     source = steps(kind)
     with served() as client, client.trajectory_writer(num_keep_alive_refs=1) as writer:
-        for _ in range(CAPACITY // BATCH):
-            write(writer, islice(source, BATCH))
+        write_a_tableful(writer, source)
         return rate(lambda: write(writer, islice(source, BATCH)), settings, writer.flush)
+
+
+def fill(settings: Settings, kind: str) -> float:
+    source = steps(kind)
+    with served() as client, client.trajectory_writer(num_keep_alive_refs=1) as writer:
+        return fill_rate(lambda: write_a_tableful(writer, source))
 
 
 def sample(settings: Settings, kind: str) -> float:

@@ -30,3 +30,15 @@ WORKS = [
     for step, what in STEPS.items()
     for function, title in TITLES.items()
 ]
+WORKS += [
+    Work(
+        "fill-frames",
+        f"steps of {STEPS['frames']}, an action, a reward and a flag, pushed one at a time into an empty table",
+        (
+            Entry("Feedline, durable=False", "feedline", Call(FEEDLINE, "fill", ("frames", "new"))),
+            Entry("Feedline, on pages just freed", "reference", Call(FEEDLINE, "fill", ("frames", "recycled"))),
+            Entry("np.ones of as many bytes", "reference", Call(FEEDLINE, "touch", ("frames",))),
+            Entry("Reverb", "peer", Call(REVERB, "fill", ("frames",))),
+        ),
+    )
+]
