@@ -120,7 +120,7 @@ class LiveJob:
         return self.name if self.ranks == 1 else f"rank {rank} of {self.name}"
 
     def absentee(self) -> Hold | None:
-        if self.start is None or len(self.seen) == self.ranks:
+        if self.start is None or len(self.seen) >= self.ranks:
             return None
         rank = next(rank for rank in range(self.ranks) if rank not in self.seen)
         return Hold(m.live_row(self.start.found), f"{self.who(rank)}, which hasn't come yet,")

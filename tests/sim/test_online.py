@@ -104,3 +104,15 @@ def test_a_job_that_is_started_again_waits_for_its_late_rank_and_not_for_its_dea
     world.run_for(0.5)
     assert len(world.broker.state.online.streams[NAME].jobs["b", 2, 0].followers) == 2
     finish_alike(world, ranks, writer)
+
+
+def test_a_reader_whose_rank_is_out_of_range_does_not_stop_the_broker():
+    world, leader, ranks, writer = two_ranks_behind_a_leader(0, 12, 2, (1, 1))
+    stray = Rank(world, "b", Cut(2, 2, 0), 0.001, 1)
+    stray.window._hello.rank = 5
+    world.run_for(1)
+    assert world.broker.state.online.streams[NAME].jobs["b", 2, 0].seen == {0, 1, 5}
+    leader.read_on()
+    world.run_for(1)
+    stray.leave()
+    finish_alike(world, ranks, writer)
