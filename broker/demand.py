@@ -54,7 +54,7 @@ class Demand:
             if self._lease(wish, need[1], now, urgent=True):
                 return True
             sated = False
-        for wish in reader.ranges.values():
+        for wish in _by_urgency(reader):
             if wish.covered < wish.stop and (row := wish.first_gap()) is not None:
                 if self._lease(wish, _earliest_nearby(wish.lane, row), now, urgent=False):
                     return True
@@ -106,6 +106,15 @@ class Demand:
             if not full or entry.is_needed_by(sharer.reader):
                 sharer.reader.served_s += (row_s * (stop - row) or CHUNK_S) / sharer.reader.weight
         return True
+
+
+def _by_urgency(reader: Reader) -> Iterable[Range]:
+    """Lanes that take turns are read at one pace, so the one with the fewest rows in hand runs out first."""
+    assert reader.stream
+    if sizing.open_lanes(reader.stream) == 1:
+        return reader.ranges.values()
+    lacking = [wish for wish in reader.ranges.values() if wish.covered < wish.stop and wish.first_gap() is not None]
+    return sorted(lacking, key=lambda wish: (wish.lane.id.epoch, wish.covered - wish.start))
 
 
 def free_slots(producer: Producer, stretch: int = 1) -> bool:

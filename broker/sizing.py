@@ -8,10 +8,11 @@ from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, 
 from feedline.protocol.messages import Advice
 
 _ALL_LANES_BYTES = 256 * MIB  # A chunk of each open lane. More is slower: memory is dear when first touched.
-_LANE_CHUNKS_AHEAD = 1.0
+_LANE_CHUNKS_AHEAD = 0.5
 _GOLDEN = 0.6180339887  # Its multiples spread evenly between whole numbers.
 _UNHURRIED_WORKERS = 32
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
+_LANE_GROWTH = 3  # A lane's chunk has at most this many times the rows made for each lane so far.
 _CHUNKS_AHEAD = 2.5  # For each worker.
 
 
@@ -50,7 +51,7 @@ def lease_rows(lane: Lane, producer: Producer) -> int:
     rows, lanes = chunk_rows(stream, producer), open_lanes(stream)
     if lanes == 1:
         return rows
-    rows = min(rows, max(stream.info.order.turn, stream.rows_made // lanes))
+    rows = min(rows, max(stream.info.order.turn, _LANE_GROWTH * stream.rows_made // lanes))
     return rows - int(0.4 * rows * (lane.id.task * _GOLDEN % 1))
 
 

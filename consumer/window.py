@@ -270,7 +270,9 @@ class Window:
                 self._blocked = planner.blocked_at()
                 return
             blocks.append(block)
-            self._filling.append(Filling(block, Gather(block.bounds[-1], self._empty), list(block.spans)))
+            self._filling.append(
+                Filling(block, Gather(block.bounds[-1], block.permutation, self._empty), list(block.spans))
+            )
             self._untold_rows += sum(block.step_rows)
             self._moved |= block.last or planner.stopped
 
@@ -309,7 +311,7 @@ class Window:
     def _finish(self) -> None:
         while self._filling and not (self._filling[0].waiting or self._filling[0].flying):
             filling = self._filling.popleft()
-            filling.block.table = filling.gather.finish(filling.block.permutation)
+            filling.block.table = filling.gather.finish()
             self.ready.append(filling.block)
             self.finished += 1
             self._moved |= filling.block.last or self._untold_rows >= self._advice.ahead / WANTS_IN_A_WINDOW

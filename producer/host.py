@@ -321,11 +321,14 @@ class Host:
         rows = self.generators.get((lease.stream, lease.lane), {})
         nearest = max((row for row in rows if row <= lease.start), default=None)
         if nearest is None:
+            if not job.ticks_queued:  # A short wait for the right worker costs less than moving the generator later.
+                fewest = min(worker.generators for worker in self.workers if not worker.only)
+                free = filter(lambda worker: worker.generators <= fewest + 1 + fewest // 8, free)
             return min(free, key=lambda worker: (bool(worker.jobs), worker.generators), default=None)
         owner = rows[nearest]
         patience = _TICKS_BEHIND_ANOTHER if lease.movable else _TICKS_TO_REPLAY
         held_up = job.ticks_queued >= patience and owner.jobs and owner.jobs[0].lease.stream != lease.stream
-        idle = next((w for w in free if not w.jobs and (held_up or w.generators + 2 <= owner.generators)), None)
+        idle = next((w for w in free if not w.jobs and (held_up or 1.25 * w.generators + 2 <= owner.generators)), None)
         if idle and (held_up or (lease.movable and owner.jobs and all(j.lease.lane != lease.lane for j in owner.jobs))):
             self._close(lease.stream, lease.lane, nearest)
             return idle

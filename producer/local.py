@@ -73,7 +73,7 @@ def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -
 
 
 def _fill(block: Block, chunks: dict[LaneId, list[tuple[Extent, Table]]], pool: BufferPool) -> None:
-    gather = Gather(block.bounds[-1], pool.empty)
+    gather = Gather(block.bounds[-1], block.permutation, pool.empty)
     for span in block.spans:
         for extent, table in chunks[span.lane]:
             skipped, rows = within_chunk(span.rows, extent)
@@ -82,7 +82,7 @@ def _fill(block: Block, chunks: dict[LaneId, list[tuple[Extent, Table]]], pool: 
                 return
             if len(rows):
                 gather.keep(span.at + skipped, gather.copy(span.at + skipped, table, rows))
-    block.table = gather.finish(block.permutation)
+    block.table = gather.finish()
 
 
 def first_epoch(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:

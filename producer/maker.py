@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
@@ -76,14 +76,13 @@ class Maker:
         """Let go of what is kept for a row of a lane, for all its rows, or for all lanes."""
 
     def pack(self, samples: Iterator[Sample], request: Request) -> tuple[Table, Exception | None]:
-        def runs() -> Iterator[Iterator[Sample]]:
-            deadline, size = time.perf_counter() + request.most_s, 1
-            while size < 2 * request.rows and (size == 1 or time.perf_counter() < deadline):
-                self.board.cells[READS] += 1
-                yield islice(samples, max(1, size // 2))
-                size *= 2
+        deadline, cells = time.perf_counter() + request.most_s, self.board.cells
 
-        return self.packer.pack(chain.from_iterable(runs()), request.rows, request.most_bytes, request.empty)
+        def in_time() -> bool:
+            cells[READS] += 1
+            return time.perf_counter() < deadline
+
+        return self.packer.pack(samples, request.rows, request.most_bytes, request.empty, in_time)
 
 
 def _samples_in(batches: Table) -> tuple[int, ...]:

@@ -10,30 +10,32 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import islice
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from feedline.protocol.dtypes import travels
+from feedline.producer.staging import Stage
+from feedline.protocol.dtypes import Array, travels
 from feedline.protocol.limits import KIB, MAX_NESTING
-from feedline.protocol.table import Allocator, Form, Ragged, Scattered, Table
+from feedline.protocol.table import Allocator, Form, Ragged, Table
 from feedline.protocol.tensors import from_torch
 from feedline.protocol.tree import concat, container_form, tabulate
 from feedline.protocol.values import ATOMS, Path, Sample, as_array, canonical, kind_of, size_of
 
-_IN_PLACE_BYTES = KIB  # From here on, writing each array straight to its place beats joining them afterwards.
+_IN_PLACE_BYTES = 4 * KIB  # From here on, NumPy's slow assignment beats a second copy.
+_RUN_BYTES, _RUN_ROWS = 256 * KIB, 2048  # What is staged in one run stays in the cache.
 
 _FUNCTION = """
 def fill(samples):
-    row = 0
+    row = filled[0]
     try:
         for v0 in samples:
             {body}
             row += 1
     finally:
-        filled.append(row)
+        filled[0] = row
 """
 
 
@@ -43,19 +45,26 @@ class Packer:
     def __init__(self) -> None:
         self.ragged: set[Path] = set()  # In shape.
         self.loose: set[Path] = set()  # In type.
+        self.stages: list[Stage] = []  # Kept, since fresh memory is slow.
 
     def pack(
-        self, samples: Iterator[Sample], rows: int, most_bytes: int, empty: Allocator = np.empty
+        self,
+        samples: Iterator[Sample],
+        rows: int,
+        most_bytes: int,
+        empty: Allocator = np.empty,
+        in_time: Callable[[], bool] = lambda: True,
     ) -> tuple[Table, Exception | None]:
-        """Up to `rows` samples, and the error that cut them short, if one did."""
+        """Up to `rows` samples, and the error that cut them short, if one did. `in_time` is asked between runs."""
         tables: list[Table] = []
         try:
             first = list(islice(samples, 1))
             while first:
-                rows = max(1, min(rows, most_bytes // max(1, size_of(first[0]))))
+                row_bytes = max(1, size_of(first[0]))
+                rows = max(1, min(rows, most_bytes // row_bytes))
                 filler = _Filler(self, first[0], rows, np.empty if tables else empty)
                 try:
-                    first = filler.fill(chain(first, islice(samples, rows - 1)))
+                    first = filler.fill(first[0], samples, in_time, row_bytes)
                 finally:
                     tables.append(filler.table())
                 rows -= tables[-1].rows
@@ -69,18 +78,28 @@ class _Filler:
 
     def __init__(self, packer: Packer, first: Sample, rows: int, empty: Allocator) -> None:
         self._packer, self._rows, self._empty = packer, rows, empty
-        self._filled: list[int] = []
+        self._filled = [0]
         self._names: dict[str, Any] = {"filled": self._filled, "canonical": canonical}
         self._checks: list[str] = []  # All come first, so that a row is stored whole or not at all.
         self._stores: list[str] = []
+        self._spills: list[Callable[[], None]] = []  # After each run.
+        self._stages = 0
         self._paths: list[Path] = [()]
         self._dense: set[int] = set()
         self._finish = self._field(0, first)
 
-    def fill(self, samples: Iterator[Sample]) -> list[Sample]:
-        """Returns the sample that differed, if one did."""
+    def fill(self, first: Sample, rest: Iterator[Sample], in_time: Callable[[], bool], row_bytes: int) -> list[Sample]:
+        """In runs that double. Returns the sample that differed, if one did."""
         exec(_compiled("\n            ".join(self._checks + self._stores)), self._names)
-        stopped = self._names.pop("fill")(samples)
+        fill, filled = self._names.pop("fill"), self._filled
+        longest = max(1, min(_RUN_ROWS, _RUN_BYTES // row_bytes)) if self._spills else _RUN_ROWS
+        stopped, wanted = fill((first,)), 1
+        while not stopped and filled[0] == wanted < self._rows and in_time():
+            run = min(wanted, longest, self._rows - wanted)
+            stopped, wanted = fill(islice(rest, run)), wanted + run
+            if 2 * run >= longest:
+                for spill in self._spills:
+                    spill()
         if stopped is None:
             return []
         number, sample = stopped
@@ -88,8 +107,9 @@ class _Filler:
         return [sample]
 
     def table(self) -> Table:
-        rows = sum(self._filled)
-        return self._finish(rows) if rows else tabulate([])
+        for spill in self._spills:
+            spill()
+        return self._finish(self._filled[0]) if self._filled[0] else tabulate([])
 
     def _field(self, n: int, value: Sample) -> Callable[[int], Table]:
         path, kind, cls = self._paths[n], kind_of(value), type(value)
@@ -100,13 +120,15 @@ class _Filler:
             if kind in ("tensor", "image") or (cls is np.ndarray and travels(value.dtype)):
                 return self._array(n, value)
         values: list[Sample] = []
-        self._names[f"add{n}"] = values.append
+        odd: set[int] = set()
+        self._names.update({f"add{n}": values.append, f"odd{n}": odd.add})
         immutable = cls in ATOMS or isinstance(value, np.integer | np.float32 | np.float64 | np.bool_)
-        self._checks.append(f"{f'if type(v{n}) is not type{n}: ' if immutable else ''}w{n} = canonical(v{n}, path{n})")
         if immutable:
-            self._checks.append(f"else: w{n} = v{n}")
-        self._stores.append(f"add{n}(w{n})")
-        return lambda rows: tabulate(values)
+            self._checks.append(f"if type(v{n}) is not type{n}: odd{n}(0); v{n} = canonical(v{n}, path{n})")
+        else:
+            self._checks.append(f"v{n} = canonical(v{n}, path{n})")
+        self._stores.append(f"add{n}(v{n})")
+        return lambda rows: tabulate(values, one_type=immutable and not odd)
 
     def _container(self, n: int, value: Sample) -> Callable[[int], Table]:
         form = container_form(value, self._paths[n])
@@ -137,30 +159,43 @@ class _Filler:
             self._checks.append(f"{a} = convert{n}(v{n})")
             self._names[f"convert{n}"] = from_torch if form.kind == "tensor" else np.asarray
         same = f"{a}.ndim != {len(shape)}" if ragged else f"{a}.shape != shape{n}"
-        self._checks.append(f"if {same} or {a}.dtype != dtype{n}: return {n}, v0")
+        self._checks.append(f"if {same} or {a}.dtype is not dtype{n} and {a}.dtype != dtype{n}: return {n}, v0")
         if not ragged:
             self._dense.add(n)
+            column = self._names[f"column{n}"] = self._empty((self._rows, *shape), dtype)
             if array.nbytes >= _IN_PLACE_BYTES:
-                column = self._names[f"column{n}"] = self._empty((self._rows, *shape), dtype)
                 self._stores.append(f"column{n}[row] = {a}")
-                return lambda rows: Table(form, [column[:rows]], rows)
-        blobs: list[bytes] = []
+            else:
+                self._spills.append(self._stage(n, a, array, "{}").spiller(column))
+            return lambda rows: Table(form, [column[:rows]], rows)
         sizes: list[int] = []
-        self._names.update({f"add{n}": blobs.append, f"measure{n}": sizes.extend})
-        self._stores += [f"add{n}({a}.tobytes())", *[f"measure{n}({a}.shape)"] * (ragged and len(shape) > 1)]
+        self._names[f"measure{n}"] = sizes.append if len(shape) == 1 else sizes.extend
+        stage = self._stage(n, a, array, f"measure{n}({{}})" if len(shape) == 1 else f"{{}}; measure{n}({a}.shape)")
 
         def finish(rows: int) -> Table:
-            if not ragged:
-                return Table(form, [np.frombuffer(b"".join(blobs), np.uint8).view(dtype).reshape(rows, *shape)], rows)
-            flat = Ragged.of_blobs(blobs)
-            data = (flat.joined(self._empty) if isinstance(flat, Scattered) else flat).data.view(dtype)
-            shapes = np.array(sizes, np.int64).reshape(rows, -1) if sizes else flat.shapes // dtype.itemsize
-            column = Ragged(shapes, data).dense()
+            shapes = np.fromiter(sizes, np.int64, len(sizes)).reshape(rows, -1)
+            if len(shape) == 1:
+                shapes //= dtype.itemsize
+            column = Ragged(shapes, stage.copied(dtype, self._empty)).dense()
             if rows > 8 and not isinstance(column, Ragged):
                 self._packer.ragged.discard(path)
             return Table(form, [column], rows)
 
         return finish
+
+    def _stage(self, n: int, a: str, first: Array, store: str) -> Stage:
+        """`store` is the statement around the write, which gives the number of bytes."""
+        stages, self._stages = self._packer.stages, self._stages + 1
+        if len(stages) < self._stages:
+            stages.append(Stage())
+        stage = stages[self._stages - 1]
+        self._names[f"write{n}"] = stage.emptied()
+        copied = store.format(f"write{n}({a}.tobytes())")
+        if first.flags.c_contiguous:
+            self._stores += [f"try: {store.format(f'write{n}({a})')}", f"except ValueError: {copied}"]
+        else:
+            self._stores.append(copied)
+        return stage
 
 
 @lru_cache(maxsize=64)

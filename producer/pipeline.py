@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from feedline.producer import checks, rewrite, steps
+from feedline.producer import checks, rewrite, stacking, steps
 from feedline.producer.column_steps import MapColumns
 from feedline.producer.describe import Description, describe
 from feedline.producer.fingerprint import fingerprint
@@ -82,7 +82,7 @@ class Pipeline:
         opened = self._rows_only("window").opened("window")
         if isinstance(opened.node, Rows):
             return opened.then(lambda node: Grouped(size, shift, inputs=(node,)))
-        return opened.then(lambda node: steps.Window(size, shift, inputs=(rewrite.consecutive(node),)))
+        return opened.then(lambda node: stacking.Window(size, shift, inputs=(rewrite.consecutive(node),)))
 
     def take(self, n: int) -> Pipeline:
         """End each epoch after `n` samples, or after `n` batches if this follows `batch`."""
@@ -145,7 +145,7 @@ class Pipeline:
         size = None if size is None else whole_number("size", size)
         tokens = None if tokens is None else whole_number("tokens", tokens)
         source = rewrite.for_whole_batches(self._rows_only("bucket").opened("bucket").node, size or 1)
-        node = steps.Bucket(
+        node = stacking.Bucket(
             checks.function("bucket", length), edges, size, tokens, checks.padding(pad), inputs=(source,)
         )
         return Pipeline(node, whole=True)
@@ -227,7 +227,7 @@ class Pipeline:
         if isinstance(self.node, Rows):
             return Pipeline(Grouped(size, size, True, self.pad, collate_fn, inputs=(self.node,)), whole=True)
         source = rewrite.for_whole_batches(self._in_one_task().node, size)
-        return Pipeline(steps.Batch(size, self.pad, collate_fn, inputs=(source,)), whole=True)
+        return Pipeline(stacking.Batch(size, self.pad, collate_fn, inputs=(source,)), whole=True)
 
     def _in_one_task(self) -> Pipeline:
         """If it ends in a `take`, which counts over the whole epoch."""

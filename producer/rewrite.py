@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.producer import steps
+from feedline.producer import stacking, steps
 from feedline.producer.column_steps import BufferShuffle, MapColumns
 from feedline.producer.context import derive
 from feedline.producer.joined import ChainedTasks, MixedRows, MixedTasks, Routed, ZippedTasks
@@ -87,7 +87,7 @@ def shuffled(node: Rows | Tasks, seed: int, buffer: int | None) -> Rows | Tasks:
         return replace(part, seed=seed) if isinstance(part, ChainedTasks) else part
 
     node = reordered(node)
-    if buffer is None or not _has(node, Shards, steps.FlatMap, steps.Apply, steps.Stacking, steps.Taken):
+    if buffer is None or not _has(node, Shards, steps.FlatMap, steps.Apply, stacking.Stacking, steps.Taken):
         return node
     return BufferShuffle(buffer, seed, inputs=(node,))
 
@@ -95,7 +95,7 @@ def shuffled(node: Rows | Tasks, seed: int, buffer: int | None) -> Rows | Tasks:
 def _rests_on_order(node: Node) -> bool:
     """Whether this step would give other rows if those before it were shuffled or split."""
     return isinstance(node, steps.Taken) or (
-        isinstance(node, steps.Window | steps.Apply) and _has(node, Ranges, steps.Taken)
+        isinstance(node, stacking.Window | steps.Apply) and _has(node, Ranges, steps.Taken)
     )
 
 
@@ -133,7 +133,7 @@ def guarded(node: Rows | Tasks, guard: Guard) -> Tasks:
             "skip_errors can't follow a zip of sharded sources: skipping on one side would shift the other. "
             "Pair the rows in one generator."
         )
-    if _has(node, steps.Apply, steps.Stacking, MapColumns, ColumnMapped):
+    if _has(node, steps.Apply, stacking.Stacking, MapColumns, ColumnMapped):
         raise UsageError(
             "skip_errors can't follow apply or map_batches, nor windows or whole batches made within tasks: an error "
             "there has no one sample to leave out. Put skip_errors before that step."

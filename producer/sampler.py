@@ -24,7 +24,8 @@ _PERIOD_S = 0.1
 _HERE = os.path.dirname(__file__)
 # A frame in one of these is between steps: a user's function further out is only waiting for its input.
 _BETWEEN_STEPS = {
-    os.path.join(_HERE, f"{name}.py") for name in ("calls", "column_steps", "joined", "live", "rows", "steps", "tasks")
+    os.path.join(_HERE, f"{name}.py")
+    for name in ("calls", "column_steps", "joined", "live", "rows", "stacking", "steps", "tasks")
 }
 
 

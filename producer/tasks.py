@@ -105,7 +105,10 @@ class Tasks(Node):
     def private(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         """Samples that a step may hold or change."""
         made = self.samples(task, epoch, trail)
-        return made if self.fresh and (trail.apart or self.inputs) else map(snapshot, made)
+        return made if self.gives_copies(trail) else map(snapshot, made)
+
+    def gives_copies(self, trail: Trail) -> bool:
+        return self.fresh and bool(trail.apart or self.inputs)
 
     def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
         raise NotImplementedError
@@ -195,14 +198,13 @@ class Shards(Tasks):
         def describe(row: int) -> str:
             return f"{'block' if self.blocks else 'sample'} {row} of shard {str(shard)[:500]}"
 
-        board, cells, blocks, small, running = trail.board, trail.board.cells, self.blocks, not self.blocks, 0
+        board, cells, blocks, running = trail.board, trail.board.cells, self.blocks, 0
+        small = False if blocks else None  # Whether whole samples are digested. The first one decides.
         trail.place = (describe, 0)
         board.reading(trail)
         try:
             for row, item in enumerate(checked_samples(self.fn(shard), "sharded"), 1):
-                if small and row == 1:
-                    small = not holds_pointers(item)
-                if small:
+                if small or (small is None and (small := not holds_pointers(item))):
                     try:  # marshal walks a sample and its arrays in one call. Nothing ever loads these bytes.
                         dump: Any = item if type(item) is ndarray and item.ndim == 1 else dumps(item, 2)
                         running, small = xxh3_64_intdigest(dump, running) >> 32, len(dump) < SMALL_BYTES

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from feedline.protocol.dtypes import Array, travels
+from feedline.protocol.dtypes import Array, Dtype, travels
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.limits import KIB
 from feedline.protocol.table import CONTAINERS, WIDE_ROW, Form, Ragged, Table
@@ -78,15 +78,34 @@ def batches(
 
 
 def collate(rows: Sequence[Sample], pad: Any = None) -> Any:
-    dtypes = set(map(_DTYPE, rows)) if set(map(type, rows)) == {np.ndarray} else ()
-    arrays = len(dtypes) == 1 and travels(rows[0].dtype)
-    if arrays and isinstance(pad, int | float) and set(map(_AXES, rows)) == {1}:  # Tokens, with no table in between.
-        lengths = list(map(len, rows))
-        batch = _blank(lengths, rows[0], _Stacking((), pad, None, True))
-        for number, row in enumerate(rows):
-            batch[number, : lengths[number]] = row
-        return batch
-    return next(batches(tabulate(rows if arrays else list(map(canonical, rows))), (0, len(rows)), pad, share=True))
+    if are_tokens(rows, pad):  # With no table in between.
+        return padded_bytes(list(map(np.ndarray.tobytes, rows)), rows[0].dtype, pad)
+    table = tabulate(rows if _are_arrays(rows) else list(map(canonical, rows)))
+    return next(batches(table, (0, len(rows)), pad, share=True))
+
+
+def _are_arrays(rows: Sequence[Sample]) -> bool:
+    return set(map(type, rows)) == {np.ndarray} and len(set(map(_DTYPE, rows))) == 1 and travels(rows[0].dtype)
+
+
+def are_tokens(rows: Sequence[Sample], pad: Any) -> bool:
+    """Whether they are arrays with one axis and one dtype, to be padded with a number."""
+    return isinstance(pad, int | float) and _are_arrays(rows) and set(map(_AXES, rows)) == {1}
+
+
+def padded_bytes(rows: list[bytes], dtype: Dtype, pad: float) -> Array:
+    """A batch from the bytes of such rows."""
+    sizes = list(map(len, rows))
+    width, parts = max(sizes), rows
+    if (gap := width - min(sizes)) > 0:
+        padding = _padding(pad, dtype) * (gap // dtype.itemsize)
+        parts = rows * 2
+        parts[::2], parts[1::2] = rows, [padding[: width - size] for size in sizes]
+    return np.frombuffer(bytearray().join(parts), dtype).reshape(len(rows), width // dtype.itemsize)
+
+
+def _padding(pad: float, dtype: Dtype) -> bytes:
+    return np.full(1, _pad_value(pad, dtype, ()), dtype).tobytes() if pad else bytes(dtype.itemsize)
 
 
 def default_convert(table: Table) -> Convert | None:
@@ -179,7 +198,7 @@ def _stack_ragged(column: Ragged, how: _Stacking) -> Iterator[Any]:
 def _blank(lengths: list[int], like: Array, how: _Stacking) -> Array:
     """A batch of padding, for rows with one axis."""
     shape = len(lengths), max(lengths)
-    pad = _pad_value(how, like) if min(lengths) < shape[1] else 0
+    pad = _pad_value(how.pad, like.dtype, how.path) if min(lengths) < shape[1] else 0
     return np.full(shape, pad, like.dtype) if pad else np.zeros(shape, like.dtype)
 
 
@@ -199,22 +218,21 @@ def _stack_shapes(rows: Ragged, start: int, how: _Stacking) -> Any:
             "Give the loader a collate_fn, or in a pipeline pad them with .batch(size, pad=0) or group them by "
             "length with .bucket(...).",
         )
-    batch = np.full(batch_shape, _pad_value(how, data), data.dtype)
+    batch = np.full(batch_shape, _pad_value(how.pad, data.dtype, how.path), data.dtype)
     for padded, row in zip(batch, rows.rows()):
         padded[tuple(map(slice, row.shape))] = row
     return batch
 
 
-def _pad_value(how: _Stacking, data: Array) -> Any:
-    pad = how.pad
+def _pad_value(pad: Any, dtype: Dtype, path: Path) -> Any:
     if isinstance(pad, int | float):
-        if data.dtype.kind not in "biu":
+        if dtype.kind not in "biu":
             return pad
-        bits = 1 if data.dtype.kind == "b" else 8 * data.itemsize
-        lowest = -(2 ** (bits - 1)) if data.dtype.kind == "i" else 0
+        bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+        lowest = -(2 ** (bits - 1)) if dtype.kind == "i" else 0
         if lowest <= pad < lowest + 2**bits and pad == int(pad):
             return pad
-    raise ShapeError(f"can't pad {field_name(how.path)} with {pad!r}: it has dtype {data.dtype}")
+    raise ShapeError(f"can't pad {field_name(path)} with {pad!r}: it has dtype {dtype}")
 
 
 def _role(value: Sample) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from operator import itemgetter
 from typing import Annotated
 
 import msgspec
@@ -123,17 +124,24 @@ class Slot:
             return np.empty(shape, dtype)
 
     def write(self, table: Table) -> int:
-        """Make the slot hold `table`, and return the bytes used."""
+        """Make the slot hold `table` with no gaps, and return the bytes used. After NoRoom, `table` is as it was."""
         columns = [column.joined(self.empty) if isinstance(column, Scattered) else column for column in table.columns]
         table = Table(table.form, columns, table.rows)
-        layout = Layout.of(table)
-        for buffer, array in zip(layout.buffers(), table.buffers()):
-            buffer.offset = array.ctypes.data - self._address
-            if not (0 < buffer.offset < len(self._memory) and array.flags.c_contiguous):
-                buffer.offset = self._take(array.nbytes)
-                np.ndarray(array.shape, array.dtype, self._memory.data, buffer.offset)[...] = array
+        layout, moves, self._used = Layout.of(table), [], ALIGNMENT
+        arrays = table.buffers()
+        starts = [array.ctypes.data - self._address for array in arrays]
+        # Those in the slot come first and in order, so that each only moves down, over room that rows didn't fill.
+        places = [start if 0 < start < len(self._memory) else len(self._memory) for start in starts]
+        for place, buffer, array in sorted(zip(places, layout.buffers(), arrays), key=itemgetter(0)):
+            buffer.offset = self._take(array.nbytes)
+            if place < len(self._memory) and not (array.flags.c_contiguous and buffer.offset <= place):
+                moves.append((buffer.offset, array.copy()))
+            elif buffer.offset != place:
+                moves.append((buffer.offset, array))
         encoded = encode_layout(layout)
         offset = self._take(len(encoded))
+        for to, array in moves:
+            np.ndarray(array.shape, array.dtype, self._memory.data, to)[...] = array
         self._memory.data[offset : offset + len(encoded)] = encoded
         self._memory.data[8 : _WHERE_LAYOUT.size] = _WHERE_LAYOUT.pack(offset, len(encoded))[8:]
         return offset + len(encoded)

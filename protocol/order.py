@@ -172,7 +172,13 @@ class Walk:
             rows = min(rows, self.order.limit - self.row)
         runs: list[Run] = []
         open_lanes, turn, wanted = self.open, self.order.turn, rows
+        single = 0  # Turns to take one by one before looking for whole rounds again.
         while rows > 0 and open_lanes and self.failure is None:
+            single -= 1
+            if single < 0 and rows >= turn * len(open_lanes) > turn:
+                rows -= self._whole_rounds(rows, lanes, runs)
+                single = len(open_lanes)
+                continue
             place = open_lanes[0]
             task, row = place
             lane = lanes.get(task)
@@ -195,6 +201,20 @@ class Walk:
                 open_lanes.rotate(-1)
         self.row += max(0, wanted - rows)
         return runs
+
+    def _whole_rounds(self, rows: int, lanes: Mapping[int, Extent], runs: list[Run]) -> int:
+        """Pass the rounds in which each lane has a full turn and nothing else happens. Returns their rows."""
+        turn, places = self.order.turn, self.open
+        rounds = rows // (turn * len(places))
+        for task, row in places:
+            lane = lanes.get(task)
+            if lane is None or lane.skips or row % turn or row + turn >= lane.stop:
+                return 0
+            rounds = min(rounds, (lane.stop - 1 - row) // turn)
+        runs += [(task, row + done, turn) for done in range(0, rounds * turn, turn) for task, row in places]
+        for place in places:
+            place[1] += rounds * turn
+        return rounds * turn * len(places)
 
     def _count_skips(self, lane: Extent, row: int, count: int) -> int:
         """Count the skipped errors before these rows, and return how many rows come before one too many."""

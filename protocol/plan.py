@@ -249,7 +249,7 @@ def _select(runs: list[Run], mine: Array | None, *, by_run: bool) -> tuple[list[
     """Positions `mine` among the runs' rows, grouped by task, and the permutation that undoes the grouping."""
     if mine is None and (by_run or len(runs) == 1):
         return [(task, range(row, row + count)) for task, row, count in runs], None
-    run_tasks, firsts, counts = np.array(runs, np.int64).T
+    run_tasks, firsts, counts = np.fromiter(chain.from_iterable(runs), np.int64, 3 * len(runs)).reshape(-1, 3).T
     ends = counts.cumsum()
     if mine is None:
         mine, run = np.arange(ends[-1]), np.repeat(np.arange(len(runs)), counts)

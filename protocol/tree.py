@@ -53,11 +53,11 @@ def container_form(value: Sample, path: Path = ()) -> Form:
     return Form("tuple" if kind == "tuple" else "list")
 
 
-def tabulate(values: Sequence[Sample]) -> Table:
-    """Canonical samples as a table."""
+def tabulate(values: Sequence[Sample], *, one_type: bool = False) -> Table:
+    """Canonical samples as a table. `one_type` says that the caller has checked that."""
     if not values:
         return NO_ROWS
-    table = _regular(values) if len(set(map(type, values))) == 1 else None
+    table = _regular(values) if one_type or len(set(map(type, values))) == 1 else None
     if table is None and all(kind_of(value) == "array" for value in values):
         table = _arrays("array", list(map(np.asarray, values)))
     return table or Table(Form("any"), [Ragged.of_blobs(oddities.pack_each(values))], len(values))

@@ -1,0 +1,86 @@
+"""The quick ways that rows are copied give what the plain ways give."""
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline.producer.packer import Packer
+from feedline.protocol.chunk import Layout, NoRoom, Slot, read_chunk
+from feedline.protocol.gather import Gather
+from feedline.protocol.tree import samples, tabulate
+
+
+def as_lists(rows):
+    return [[np.asarray(field).tolist() for field in row] for row in rows]
+
+
+@pytest.mark.parametrize("rows", [1, 7, 5000])
+def test_arrays_in_any_memory_order_keep_their_values(rows):
+    grid = np.arange(60).reshape(6, 10)
+    ways = [lambda n: (grid + n)[:3, :2].copy(), lambda n: (grid + n)[::2, :2], lambda n: (grid + n)[:2, :3].T]
+    for first in range(3):
+        made = [(ways[(first + n) % 3](n), np.arange(n % 9 + 2)[:: 1 + n % 2]) for n in range(rows)]
+        table, error = Packer().pack(iter(made), rows, 2**30)
+        assert error is None
+        assert as_lists(samples(table)) == as_lists(made)
+
+
+def test_a_chunk_with_fewer_rows_than_its_slot_has_no_gaps():
+    made = [(np.full(2000, n), np.full(3, -n), n) for n in range(5)]
+    memory = np.zeros(2**24, np.uint8)
+    slot = Slot(memory)
+    table, _ = Packer().pack(iter(made), 1000, 2**30, slot.empty)
+    size = slot.write(table)
+    assert size < table.nbytes + 1024
+    assert as_lists(samples(read_chunk(memory[:size]))) == as_lists(made)
+
+
+def test_a_table_that_outgrows_its_slot_is_left_whole():
+    made = [(np.full(8, n), np.full(8, -n), "x" * 9000) for n in range(5)]
+    slot = Slot(np.zeros(20_000, np.uint8))
+    table, _ = Packer().pack(iter(made), 100, 2**30, slot.empty)
+    with pytest.raises(NoRoom):
+        slot.write(table)
+    assert as_lists(samples(table)) == as_lists(made)
+
+
+ODD_PARTS = {
+    "alike": lambda n: (np.full(300, n), n),
+    "shape": lambda n: (np.full(301, n), n),
+    "dtype": lambda n: (np.full(300, n, np.float64), n),
+    "ragged": lambda n: (np.full(300 + n % 2, n), n),
+    "label": lambda n: (np.full(300, n), str(n)),
+    "label's shape": lambda n: (np.full(300, n), [n, n]),
+}
+
+
+@pytest.mark.parametrize("odd", ODD_PARTS)
+@pytest.mark.parametrize("by_network", [(), (0,), (4, 8), (0, 4, 8)])
+def test_parts_are_gathered_in_order_however_they_differ(odd, by_network):
+    made = [ODD_PARTS[odd if 4 <= n < 8 else "alike"](n) for n in range(12)]
+    order = np.random.default_rng(0).permutation(12)
+    gather = Gather(12, order)
+    for at in (8, 4, 0):
+        table = tabulate(made[at : at + 4])
+        if at in by_network:
+            part = gather.reserve(at, Layout.of(table))
+            for room, buffer in zip(part.buffers(), table.buffers()):
+                room[...] = buffer
+        else:
+            part = gather.copy(at, table, range(4))
+        gather.keep(at, part)
+    assert as_lists(samples(gather.finish())) == as_lists(made[n] for n in order)
+
+
+@pytest.mark.parametrize("pad", [0, -1])
+@pytest.mark.parametrize("odd", [lambda row: row, lambda row: row.astype(np.int64), lambda row: row.repeat(2)[::2]])
+def test_buckets_hold_each_rows_own_tokens(pad, odd):
+    def shard(_):
+        reused = np.zeros(6, np.int16)
+        for n in range(1, 13):
+            reused[:] = n
+            yield odd(reused[: n % 6]) if n == 8 else reused[: n % 6]
+
+    batches = [batch.tolist() for batch in fl.sharded(shard, 1).bucket(len, [2], size=3, pad=pad)]
+    groups = [[3, 4, 5], [1, 2, 6], [9, 10, 11], [7, 8, 12]]
+    assert batches == [[[n] * (n % 6) + [pad] * (max(m % 6 for m in group) - n % 6) for n in group] for group in groups]
