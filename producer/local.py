@@ -15,11 +15,12 @@ from feedline.producer.tasks import Tasks
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.cut import Cut
 from feedline.protocol.gather import Gather
-from feedline.protocol.limits import BLOCK_BYTES, CHUNK_S, MAX_CHUNK_ROWS
+from feedline.protocol.limits import CHUNK_S, MAX_CHUNK_ROWS, MIB
 from feedline.protocol.order import Cursor, Extent, LaneId, Order
 from feedline.protocol.plan import Block, Planner, within_chunk
 from feedline.protocol.table import Table
 
+_CHUNK_BYTES = 4 * MIB
 _ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belong to the whole process.
 
 
@@ -42,11 +43,11 @@ def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -
             lane, row = planner.blocked_at()
             lanes = min(order.phase_of(lane.task)[0].parallel, order.tasks)
             rows = max(chunk_rows, planner.cut.full) if order.plain else max(min(chunk_rows, made // lanes), order.turn)
-            if planner.row_bytes * planner.cut.full > BLOCK_BYTES / 8 and order.plain:
+            if planner.row_bytes * planner.cut.full > _CHUNK_BYTES / 8 and order.plain:
                 rows -= (row + rows - planner.cursor.row) % planner.cut.full  # So that a step is one chunk.
             if order.limit is not None:
                 rows = min(rows, order.limit)
-            request = Request(lane, planner.cursor.params, row, rows, 16 * BLOCK_BYTES // lanes, pool.empty)
+            request = Request(lane, planner.cursor.params, row, rows, 16 * _CHUNK_BYTES // lanes, pool.empty)
             began = time.perf_counter()
             with _ONE_AT_A_TIME, maker.dice.borrowed():
                 extent, table = maker.make(request)
@@ -54,7 +55,7 @@ def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -
             if table.rows:
                 planner.row_bytes = table.nbytes / table.rows
                 by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
-                by_bytes = BLOCK_BYTES / max(1, planner.row_bytes) / min(lanes, 4)
+                by_bytes = _CHUNK_BYTES / max(1, planner.row_bytes) / min(lanes, 4)
                 chunk_rows = int(min(by_time, by_bytes, 8 * max(rows, chunk_rows), MAX_CHUNK_ROWS))
             planner.learn(lane, extent, maker.name(lane))
             chunks.setdefault(lane, []).append((extent, table))
@@ -78,7 +79,7 @@ def _fill(block: Block, chunks: dict[LaneId, list[tuple[Extent, Table]]], pool: 
         for extent, table in chunks[span.lane]:
             skipped, rows = within_chunk(span.rows, extent)
             if len(rows) == table.rows == block.bounds[-1] and all(array.flags.writeable for array in table.buffers()):
-                block.table = table if table.nbytes > BLOCK_BYTES / 8 else table.copy()
+                block.table = table if table.nbytes > _CHUNK_BYTES / 8 else table.copy()
                 return
             if len(rows):
                 gather.keep(span.at + skipped, gather.copy(span.at + skipped, table, rows))

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from feedline.protocol.chunk import Layout
-from feedline.protocol.dtypes import Array, Dtype, named
+from feedline.protocol.dtypes import Array, Dtype, bytes_of, named
 from feedline.protocol.limits import KIB, MIB
 from feedline.protocol.table import (
     LARGE_BLOB_BYTES,
@@ -23,6 +23,7 @@ from feedline.protocol.table import (
 )
 from feedline.protocol.tree import concat, concat_columns
 
+_COPY_BYTES = 128 * KIB
 _ORDERED_ROW_BYTES = KIB  # Narrower rows are quicker to put in order afterwards, in one call.
 
 
@@ -66,7 +67,7 @@ class Gather:
         if self._goes_in_order(leaf, room):
             self._whole[leaf][self._places[at : at + len(rows)]] = select_column(column, rows)
         elif (selected := select_column(column, rows, lambda shape, dtype: room)) is not room:
-            room[...] = selected
+            _copy(selected, room)
         return room
 
     def _ragged_room(self, leaf: int, part: Ragged, row_items: float) -> Array:
@@ -108,7 +109,7 @@ class Gather:
                     part = Ragged.of_blobs(blobs)
                 elif isinstance(rows, range):
                     data = self._ragged_room(leaf, part, int(column.offsets[-1]) / table.rows)
-                    data[...] = part.data
+                    _copy(part.data, data)
                     part = Ragged(part.shapes.copy(), data)
                 columns.append(part)
             else:
@@ -174,3 +175,14 @@ class Gather:
                 return None
             columns.append(column)
         return Table(parts[0].form, columns, self._rows)
+
+
+def _copy(source: Array, into: Array) -> None:
+    """Megabytes go in pieces, for which libc has a quicker way, but in one call, since each waits for the GIL."""
+    pieces = source.nbytes // _COPY_BYTES
+    if pieces < 4 or not source.flags.c_contiguous:
+        into[...] = source
+        return
+    flat, room, most = bytes_of(source), bytes_of(into), pieces * _COPY_BYTES
+    flat[:most].reshape(pieces, -1).take(np.arange(pieces), 0, room[:most].reshape(pieces, -1), "clip")
+    room.data[most:] = flat.data[most:]

@@ -38,7 +38,7 @@ CHUNK_S = 0.025  # Long enough to hide a chunk's messages, short enough to balan
 CHUNK_BYTES = 20 * MIB
 MAX_CHUNK_ROWS = 32_768
 LEASES_PER_WORKER = 2  # One being made and one waiting, so that a worker never waits for the broker.
-BLOCK_BYTES = 4 * MIB  # A loader fetches small steps together, up to this much.
+BLOCK_BYTES = 8 * MIB  # A loader fetches small steps together, up to this much.
 MAX_BLOCK_STEPS = 2_048
 MARK_ROWS = 1_024  # A reader trims what it knows of a lane once that is longer.
 # What a loader keeps ready by default, if that is more than two blocks. By network it is twice this.

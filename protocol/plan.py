@@ -130,9 +130,7 @@ class Planner:
 
     def steps_in_a_block(self) -> int:
         step_bytes = max(self.row_bytes * self.cut.batch, 1)
-        # Each open lane costs a block one more piece, so more of them make for bigger blocks.
-        block_bytes = min(max(BLOCK_BYTES, len(self._walk.open) * _RUN_BYTES), 2 * BLOCK_BYTES)
-        return max(1, min(int(block_bytes / step_bytes), MAX_BLOCK_STEPS, 2**18 // self.cut.full))
+        return max(1, min(int(BLOCK_BYTES / step_bytes), MAX_BLOCK_STEPS, 2**18 // self.cut.full))
 
     def next_block(self, most_steps: int) -> Block | None:
         """The next steps, or None until more is known. Each rank waits for all of a step, so all fail together."""
