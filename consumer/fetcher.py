@@ -23,7 +23,7 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.holder import shares_memory
 from feedline.protocol.keys import Key
-from feedline.protocol.limits import FETCH_SILENCE_S, PREFETCH_BYTES
+from feedline.protocol.limits import BLOCK_BYTES, FETCH_SILENCE_S
 from feedline.protocol.link import Loop, LoopThread
 from feedline.protocol.messages import HolderAt, ReaderHello, ReaderWelcome
 from feedline.protocol.order import Cursor
@@ -213,7 +213,7 @@ class ServedFeed:
         )
         connection.patience_s = self._unreached.get(holder, (FETCH_SILENCE_S, ""))[0]
         self._connections[holder] = connection
-        self._window.prefetch_bytes = 2 * PREFETCH_BYTES  # Some of it is always on its way.
+        self._window.block_bytes = 2 * BLOCK_BYTES  # Each costs more messages, and one is always on its way.
         return connection
 
     def _read(self, holder: int) -> None:
@@ -241,6 +241,7 @@ class ServedFeed:
             while self._deferred:
                 window.missed(self._deferred.pop(), "retry")
             for holder, connection in list(self._connections.items()):
+                connection.tick()
                 if window.holders.get(holder) != connection.at:
                     self._connections.pop(holder).close()
                 elif connection.silent_s > connection.patience_s:

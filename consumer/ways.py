@@ -6,7 +6,7 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count
 from os import urandom
 
 from feedline.consumer.window import Piece, Window
@@ -17,13 +17,14 @@ from feedline.protocol.dtypes import Array, bytes_of
 from feedline.protocol.errors import ProtocolError
 from feedline.protocol.holder import split_buffers
 from feedline.protocol.keys import Key
-from feedline.protocol.limits import FETCH_SILENCE_S
+from feedline.protocol.limits import FETCH_SILENCE_S, KIB, MIB, PIECE_BYTES, TICK_S
 from feedline.protocol.link import DataClient, Loop
 from feedline.protocol.messages import HolderAt, encode
 from feedline.protocol.seal import REPLY_HEAD, REQUEST_HEAD, SALT_BYTES, Fetch, Seal, decode_reply, new_ticket
 from feedline.protocol.table import Table
 
 _FETCHES_IN_A_FRAME = 256
+_GATHERED_BYTES = MIB
 
 
 def copy_from_arena(arena: ArenaReader, piece: Piece, window: Window) -> int:
@@ -47,6 +48,13 @@ class _Transfer:
     unfilled: deque[Array] = field(default_factory=deque)
     frames: int = 0
 
+    @property
+    def owed_bytes(self) -> int:
+        """An estimate, until its first frame has come."""
+        extent = self.piece.chunk.extent
+        share = self.piece.place.size * len(self.piece.rows) // (extent.stop - extent.start)
+        return sum(map(len, self.unfilled)) if self.part else share
+
 
 class Connection:
     """To one holder. After silence or a bad frame it is replaced, and what it owed is fetched again."""
@@ -62,6 +70,7 @@ class Connection:
         self._ids = count()
         self._transfers: dict[int, _Transfer] = {}
         self._heard_at = loop.now
+        self._foreseeable = True  # Whether replies have been as long as expected.
         self.patience_s = FETCH_SILENCE_S
         self.broken = False
 
@@ -77,6 +86,17 @@ class Connection:
         self._transfers.update({fetch.id: _Transfer(piece) for fetch, piece in zip(fetches, pieces)})
         for start in range(0, len(fetches), _FETCHES_IN_A_FRAME):
             self._link.send(self._requests.seal(self._head, encode(fetches[start : start + _FETCHES_IN_A_FRAME])))
+        self._gather_if_more_follows()
+
+    def _gather_if_more_follows(self) -> None:
+        """Only while later bytes are sure to push the next frame's last ones through."""
+        owed = accumulate(transfer.owed_bytes for transfer in self._transfers.values() if transfer.piece.wanted)
+        more = self._foreseeable and any(size > PIECE_BYTES + 2 * _GATHERED_BYTES for size in owed)
+        self._link.wake_for(_GATHERED_BYTES if more else 1)
+
+    def tick(self) -> None:
+        if self.silent_s > TICK_S / 2:  # Whatever went wrong, nothing may stay behind in the kernel.
+            self._link.wake_for(1)
 
     def read(self) -> int:
         """Returns the bytes received. It stops at each whole piece, so that a finished block is handed on at once."""
@@ -92,6 +112,7 @@ class Connection:
             except (ProtocolError, struct.error):
                 self.broken = True
                 break
+        self._gather_if_more_follows()
         return size
 
     def _take(self, frame: memoryview) -> bool:
@@ -104,12 +125,14 @@ class Connection:
         if number == 0:
             reply = decode_reply(self._replies.open(frame, REPLY_HEAD.size))
             if not reply.layout:
+                self._foreseeable = False
                 self._window.missed(self._transfers.pop(fetch).piece, "gone")
                 return False
             layout = decode_layout(reply.layout)
             if layout.rows != len(piece.rows) or sum(buffer.nbytes for buffer in layout.buffers()) > piece.place.size:
                 raise ProtocolError("a reply doesn't match its fetch")
-            transfer.part = piece.filling.gather.reserve(piece.span.at, layout)
+            expected, transfer.part = transfer.owed_bytes, piece.filling.gather.reserve(piece.span.at, layout)
+            self._foreseeable &= transfer.part.nbytes > 0.8 * expected - KIB
             inline, pieces = split_buffers(list(map(bytes_of, transfer.part.buffers())))
             if list(map(len, inline)) != list(map(len, reply.inline)):
                 raise ProtocolError("a reply doesn't match its layout")

@@ -14,7 +14,7 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, Mismatch
 from feedline.protocol.gather import Gather
 from feedline.protocol.gauges import Verdict
-from feedline.protocol.limits import EPOCHS_AHEAD, MAX_RANGES, MIB, PREFETCH_BYTES, WANTS_IN_A_WINDOW
+from feedline.protocol.limits import BLOCK_BYTES, EPOCHS_AHEAD, MAX_RANGES, MIB, WANTS_IN_A_WINDOW
 from feedline.protocol.order import Cursor, LaneId, params_id
 from feedline.protocol.plan import Block, Planner, Span, contradicts, unrepeatable, within_chunk
 from feedline.protocol.stream import StreamInfo
@@ -63,7 +63,7 @@ class Window:
         self.waiting = m.Waiting("the broker to answer")
         self.together = m.Together(-1)
         self.verdict = Verdict()
-        self.prefetch_bytes = PREFETCH_BYTES
+        self.block_bytes = BLOCK_BYTES
         self.least_steps = 1  # In a block. The loader sets it, without taking a lock.
         self.finished = 0  # Blocks so far.
         self.progress = 0  # Rises whenever anything moves.
@@ -78,6 +78,7 @@ class Window:
         self._blocked: tuple[LaneId, int] | None = None
         self._told: m.Want | None = None
         self._untold_rows = 0  # Planned since.
+        self._evicted = False  # Whether a chunk that it wanted has ever been dropped.
         self._moved = True  # Whether the ranges may differ from those last told.
 
     @property
@@ -146,6 +147,7 @@ class Window:
         if isinstance(message, m.Offer):
             self._offered(message.chunk)
         elif isinstance(message, m.Gone):
+            self._evicted = True
             for chunk in self._chunks.get(message.lane, []):
                 if chunk.extent.start == message.start:
                     self._forget(chunk)
@@ -252,13 +254,13 @@ class Window:
         planner, self._blocked = self._planner, None
         if planner is None or self.error:
             return
-        planner.row_bytes = self._row_bytes
+        planner.row_bytes, planner.block_bytes = self._row_bytes, self.block_bytes
         blocks = self._blocks()
         while not planner.stopped and planner.cursor.epoch <= self._epoch + EPOCHS_AHEAD:
             fit = int(_LONGEST_BLOCK_BYTES / max(1, self._row_bytes * planner.cut.batch))
             most_steps = max(planner.steps_in_a_block(), min(self.least_steps, fit))
             if self._prefetch is None:
-                full = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes >= self.prefetch_bytes
+                full = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes >= 2 * self.block_bytes
                 if len(blocks) >= (_FEWEST_BLOCKS if full else _MOST_BLOCKS):
                     return
             else:
@@ -306,6 +308,7 @@ class Window:
             del piece.filling.flying[piece]
             piece.filling.waiting.insert(0, piece.span)
             if why == "gone":
+                self._evicted = True
                 self._forget(piece.chunk)
 
     def _finish(self) -> None:
@@ -324,6 +327,8 @@ class Window:
         if planner is None or not self._seated:
             return
         need = self._need()
+        if need and not self._evicted and self._has(need):
+            need = None  # A pin costs a message for each block, and matters only in a full arena.
         if (
             told
             and not self._moved

@@ -66,8 +66,10 @@ class Gather:
         room = self._room(leaf, at, (len(rows), *column.shape[1:]), column.dtype)
         if self._goes_in_order(leaf, room):
             self._whole[leaf][self._places[at : at + len(rows)]] = select_column(column, rows)
+        elif isinstance(rows, range):
+            _copy(column[rows.start : rows.stop], room)
         elif (selected := select_column(column, rows, lambda shape, dtype: room)) is not room:
-            _copy(selected, room)
+            room[...] = selected
         return room
 
     def _ragged_room(self, leaf: int, part: Ragged, row_items: float) -> Array:

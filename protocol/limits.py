@@ -35,14 +35,13 @@ STATEFUL_TASK_ROWS = 4_096  # and under those that leave a remainder at each tas
 
 # Sizing, which never changes the output.
 CHUNK_S = 0.025  # Long enough to hide a chunk's messages, short enough to balance the workers.
-CHUNK_BYTES = 20 * MIB
+CHUNK_BYTES = 32 * MIB
 MAX_CHUNK_ROWS = 32_768
 LEASES_PER_WORKER = 2  # One being made and one waiting, so that a worker never waits for the broker.
-BLOCK_BYTES = 8 * MIB  # A loader fetches small steps together, up to this much.
+BLOCK_BYTES = 8 * MIB  # A loader fetches small steps together, about this much, and twice that by network.
 MAX_BLOCK_STEPS = 2_048
 MARK_ROWS = 1_024  # A reader trims what it knows of a lane once that is longer.
-# What a loader keeps ready by default, if that is more than two blocks. By network it is twice this.
-PREFETCH_BYTES = 16 * MIB
+PREFETCH_BYTES = 2 * BLOCK_BYTES  # What is kept ready by default.
 PIECE_BYTES = 5 * MIB  # One sealed frame. Fewer calls, each of which waits for the GIL, beat staying in the cache.
 WANTS_IN_A_WINDOW = 8  # How often a reader reports its place while it reads the rows that it has asked for.
 CROWD_PEERS = 64  # With more, a broker gathers its work and its mail, which costs each peer a little delay.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import socket
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import zmq
@@ -329,3 +330,25 @@ class DataClient(_Client):
         name, proof = ticket
         super().__init__(loop, on_readable, plain_username=name, plain_password=proof, sndhwm=0, **options)
         self._connect(address)
+        self._address, self._least_bytes = address, 1
+        self._tcp: socket.socket | None = None
+
+    def wake_for(self, least_bytes: int) -> None:
+        """Let that much gather in the kernel before it is read. Waking for each packet costs a tenth of the speed."""
+        if self._tcp and least_bytes != self._least_bytes:
+            self._least_bytes = least_bytes
+            self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least_bytes)
+
+    def _message(self, frames: list[zmq.Frame]) -> list[Frame]:
+        if self._tcp is None and sys.platform == "linux" and len(frames[-1]) > PART_BYTES:
+            # ZeroMQ has no such option. The descriptor is its own, and may since have been closed and used again.
+            with suppress(OSError), ExitStack() as unused:
+                tcp = unused.enter_context(socket.fromfd(frames[-1].get(_SRCFD), socket.AF_INET6, socket.SOCK_STREAM))
+                if tcp.getpeername()[1:2] == (self._address.port,):
+                    self._tcp, _ = tcp, unused.pop_all()
+        return [*frames]
+
+    def close(self, linger_s: float = 0) -> None:
+        if self._tcp:
+            self._tcp.close()
+        super().close(linger_s)

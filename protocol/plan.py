@@ -83,6 +83,7 @@ class Planner:
         self.cut = cut
         self.next_params = next_params
         self.row_bytes = 0.0  # Set by the owner as it learns.
+        self.block_bytes = BLOCK_BYTES
         self.stopped = False  # By an error.
         self._known: dict[tuple[int, int], dict[int, Extent]] = {}  # By params and epoch, then by task.
         self._enter(cursor)
@@ -130,7 +131,7 @@ class Planner:
 
     def steps_in_a_block(self) -> int:
         step_bytes = max(self.row_bytes * self.cut.batch, 1)
-        return max(1, min(int(BLOCK_BYTES / step_bytes), MAX_BLOCK_STEPS, 2**18 // self.cut.full))
+        return max(1, min(round(self.block_bytes / step_bytes), MAX_BLOCK_STEPS, 2**18 // self.cut.full))
 
     def next_block(self, most_steps: int) -> Block | None:
         """The next steps, or None until more is known. Each rank waits for all of a step, so all fail together."""
