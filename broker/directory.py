@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -66,9 +67,24 @@ class Stream:
         for lane in [lane for lane in self.lanes.values() if not (lane.ranges or lane.entries)]:
             if (lane.generators or lane.marks) and now - lane.touched_at < SPARE_S:
                 continue
-            if not (lane.generators and self.awaits(lane.id, max(lane.generators) + 1)):
+            if self._some_ranks_lack(lane):
+                lane.touched_at = now
+            elif not (lane.generators and self.awaits(lane.id, max(lane.generators) + 1)):
                 lane.close_generators()
                 del self.lanes[lane.id]
+
+    def _some_ranks_lack(self, lane: Lane) -> bool:
+        """Whether a job that has yet to finish the lane's epoch was offered its rows on only some of its ranks."""
+        users = [reader for reader in self.readers if reader.hello.reader in lane.users] if lane.users else []
+        offered = Counter(job for job, _ in {(_job_of(reader), reader.hello.rank) for reader in users})
+        return any((r.begun_epoch or 0) <= lane.id.epoch and offered[_job_of(r)] < r.hello.ranks for r in users)
+
+    def ranks_with(self, reader: Reader) -> list[Reader]:
+        return [other for other in self.readers if _job_of(other) == _job_of(reader)]
+
+
+def _job_of(reader: Reader) -> tuple[str | None, int]:
+    return reader.hello.job, reader.hello.ranks
 
 
 @dataclass(eq=False, slots=True)
@@ -127,7 +143,7 @@ class Entry:
         lane, hello = self.lane, reader.hello
         if self.chunk.extent.marks and hello.ranks > 1:
             lane.users[hello.reader] = None
-            if lane.making_by_job.setdefault((hello.job, hello.ranks), lane.making) != lane.making:
+            if lane.making_by_job.setdefault(_job_of(reader), lane.making) != lane.making:
                 reader.peer.send(Refused("mismatch", str(unrepeatable(lane.id, self.chunk.name))))
         reader.peer.send(self.offer)
 
@@ -295,7 +311,7 @@ class Lane:
 
     def repeats(self, extent: Extent) -> bool:
         """Whether a generator's chunk agrees with those made before. Readers check what they saw; this is for two
-        ranks that each saw only one of the makings."""
+        ranks that each saw only one of the makings. A chunk that agrees is remembered."""
         ended = extent.last
         for row, (mark, last) in self.marks.items():
             differs = extent.start <= row <= extent.stop and marks_differ(extent.mark(row), mark)
@@ -304,10 +320,19 @@ class Lane:
                 or (last and extent.stop > row)
                 or (ended and (extent.stop < row or (extent.stop == row and not last)))
             ):
-                self.making += 1
                 return False
         if not extent.failure:
             self.marks[extent.stop] = (extent.mark(extent.stop), ended)
         if len(self.marks) > _MARKS_KEPT:
             del self.marks[next(iter(self.marks))]
         return True
+
+    def witness(self, reader: Reader, end: Extent, name: str) -> None:
+        """Take in what a rank was offered before, perhaps by another broker."""
+        job = _job_of(reader)
+        if self.repeats(end):
+            self.users[reader.hello.reader] = None
+            self.making_by_job.setdefault(job, self.making)
+        elif self.making_by_job.setdefault(job, -1) == self.making:  # Else its next offer is refused.
+            for rank in self.stream.ranks_with(reader):
+                rank.peer.send(Refused("mismatch", str(unrepeatable(self.id, name))))

@@ -30,7 +30,7 @@ from feedline.protocol.text import plain
 log = logging.getLogger("feedline")
 FromProducer = m.Serving | m.Made | m.Short | m.Returned | m.Working
 Gauge = Pulse | Spent
-FromReader = m.Want | m.Begun | m.Seek
+FromReader = m.Want | m.Begun | m.Seek | m.Witness
 Incoming = m.ProducerHello | m.ReaderHello | m.StoreHello | m.AskStatus | m.Bye | FromProducer | FromReader | Gauge
 
 
@@ -58,6 +58,12 @@ class BrokerState:
             self._from_producer(role, message, now)
         elif isinstance(role, Reader) and isinstance(message, m.Begun):
             self.jobs.begin(role, message)
+        elif isinstance(role, Reader) and isinstance(message, m.Witness):
+            for lane_id, end, name in message.ends:
+                if role.stream and not role.stream.info.order.plain:
+                    lane = role.stream.lane(lane_id)
+                    lane.witness(role, end, name)
+                    lane.touched_at = now
         elif isinstance(role, Reader) and isinstance(message, Pulse):
             self.monitor.pulse(role, message)
         elif isinstance(role, Producer) and isinstance(message, Spent):
@@ -282,13 +288,12 @@ class BrokerState:
         reason = str(unrepeatable(lane.id, chunk.name))
         log.warning("stream %s: %s", plain(lane.stream.info.name), plain(reason))
         for reader in filter(None, map(self.readers.get, lane.users)):
-            job = reader.hello.job, reader.hello.ranks
-            ranks = (other for other in lane.stream.readers if (other.hello.job, other.hello.ranks) == job)
-            if lane.stream.awaits(lane.id, MAX_ROWS, ranks):
+            if lane.stream.awaits(lane.id, MAX_ROWS, lane.stream.ranks_with(reader)):
                 reader.peer.send(m.Refused("mismatch", reason))
         for entry in list(lane.entries):
             if entry.chunk:
                 entry.remove(now)
+        lane.making += 1
         lane.users.clear()
         lane.marks.clear()
         lane.repeats(chunk.extent)

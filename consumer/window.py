@@ -14,8 +14,8 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, Mismatch
 from feedline.protocol.gather import Gather
 from feedline.protocol.gauges import Verdict
-from feedline.protocol.limits import BLOCK_BYTES, EPOCHS_AHEAD, MAX_RANGES, MIB, WANTS_IN_A_WINDOW
-from feedline.protocol.order import Cursor, LaneId, params_id
+from feedline.protocol.limits import BLOCK_BYTES, EPOCHS_AHEAD, MAX_RANGES, MIB, WANTS_IN_A_WINDOW, WITNESSED_LANES
+from feedline.protocol.order import Cursor, Extent, LaneId, params_id
 from feedline.protocol.plan import Block, Planner, Span, contradicts, unrepeatable, within_chunk
 from feedline.protocol.stream import StreamInfo
 from feedline.protocol.table import Allocator, Selection, Table
@@ -73,6 +73,7 @@ class Window:
         self._planner: Planner | None = None
         self._filling: deque[Filling] = deque()
         self._chunks: dict[LaneId, list[m.Chunk]] = {}  # In order.
+        self._witnessed: dict[LaneId, m.Chunk] = {}  # The last chunk of each recent generator, if it has other ranks.
         self._row_bytes = 0.0
         self._epoch = 0  # The trainer's.
         self._blocked: tuple[LaneId, int] | None = None
@@ -190,6 +191,8 @@ class Window:
                     "Subscribe again, and load this loader's state_dict to go on from here."
                 )
             )
+        elif self._witnessed:
+            self.outbox.append(m.Witness([(c.lane, _end_of(c.extent), c.name) for c in self._witnessed.values()]))
 
     def _offered(self, chunk: m.Chunk) -> None:
         extent, lane = chunk.extent, chunk.lane
@@ -200,6 +203,10 @@ class Window:
         chunks.insert(index, chunk)
         if chunk.place:
             self._row_bytes = chunk.place.size / (extent.stop - extent.start)
+        if extent.marks and self._hello.ranks > 1:
+            self._witnessed[lane] = chunk
+            if len(self._witnessed) > WITNESSED_LANES:
+                del self._witnessed[next(iter(self._witnessed))]
         for block in (filling.block for filling in self._filling if extent.marks):
             planned_on = block.lanes.get(lane.task) if lane[:2] == _epoch_of(block) else None
             if planned_on and contradicts(planned_on, extent):
@@ -390,6 +397,10 @@ class Window:
 
 def _start(chunk: m.Chunk) -> int:
     return chunk.extent.start
+
+
+def _end_of(extent: Extent) -> Extent:
+    return Extent(extent.stop, extent.stop, extent.last, marks=extent.marks_between(extent.stop, extent.stop))
 
 
 def _epoch_of(block: Block) -> tuple[int, int]:

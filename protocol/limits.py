@@ -45,6 +45,7 @@ PREFETCH_BYTES = 2 * BLOCK_BYTES  # What is kept ready by default.
 PIECE_BYTES = 5 * MIB  # One sealed frame. Fewer calls, each of which waits for the GIL, beat staying in the cache.
 WANTS_IN_A_WINDOW = 8  # How often a reader reports its place while it reads the rows that it has asked for.
 CROWD_PEERS = 64  # With more, a broker gathers its work and its mail, which costs each peer a little delay.
+WITNESSED_LANES = 256  # The latest that a rank was offered. Those are what another rank may not have seen yet.
 EPOCHS_AHEAD = 2
 SPARE_S = 30.0  # How long chunks and generators are kept for a job that may yet come.
 MAX_GENERATORS = 4 * MAX_PARALLEL  # Suspended in one producer.

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from feedline.protocol.errors import DataLost, FeedlineError, Finished, Mismatch, ProtocolError
-from feedline.protocol.limits import CHUNK_S, MAX_CHUNK_ROWS, MAX_RANGES, MAX_STREAMS
+from feedline.protocol.limits import CHUNK_S, MAX_CHUNK_ROWS, MAX_RANGES, MAX_STREAMS, WITNESSED_LANES
 from feedline.protocol.order import MARK_BYTES, Count, Cursor, Extent, LaneId, Positive
 from feedline.protocol.stream import Name, StreamInfo
 
@@ -181,6 +181,12 @@ class Want(Message):
 class Begun(Message):
     epoch: Count
     step: Count | None  # Batches before it, where all ranks must agree on that.
+
+
+class Witness(Message):
+    """How far this rank was offered generators' rows, for a broker that may have forgotten. Each extent is empty."""
+
+    ends: Annotated[list[tuple[LaneId, Extent, Text]], Meta(max_length=WITNESSED_LANES)]  # With their tasks' names.
 
 
 # The broker to a reader.
