@@ -11,6 +11,7 @@ _ALL_LANES_BYTES = 256 * MIB  # A chunk of each open lane. More is slower: memor
 _LANE_CHUNKS_AHEAD = 0.5
 _GOLDEN = 0.6180339887  # Its multiples spread evenly between whole numbers.
 _UNHURRIED_WORKERS = 32
+_UNHURRIED_STRETCH = 3  # For rows that can't grow stale.
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
 _LANE_GROWTH = 3  # A lane's chunk has at most this many times the rows made for each lane so far.
 _CHUNKS_AHEAD = 2.5  # For each worker.
@@ -40,7 +41,8 @@ def chunk_bytes(stream: Stream, producer: Producer) -> int:
 
 def chunk_rows(stream: Stream, producer: Producer) -> int:
     pace = producer.streams[stream]
-    by_time = CHUNK_S * stretch(stream) / pace.row_s if pace.row_s else 1
+    seconds = CHUNK_S * max(stretch(stream), 1 if stream.info.live else _UNHURRIED_STRETCH)
+    by_time = seconds / pace.row_s if pace.row_s else 1
     by_bytes = chunk_bytes(stream, producer) / max(1.0, stream.row_bytes)
     return max(1, int(min(by_time, by_bytes, _GROWTH * pace.most_rows, MAX_CHUNK_ROWS)))
 

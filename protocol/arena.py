@@ -111,6 +111,7 @@ class Door:
 
     def close(self) -> None:
         for visitor in (self._listener, *self._knocking):
+            self._loop.unwatch(visitor.fileno())
             visitor.close()
         os.close(self._fd)
         if sys.platform != "linux":

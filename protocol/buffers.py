@@ -7,6 +7,7 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from feedline.protocol.dtypes import Array, Dtype
 from feedline.protocol.limits import KIB, MIB
 
 _SMALLEST_BYTES = 256 * KIB  # Below this, malloc recycles well by itself.
-_MOST_IDLE = 8
+_IDLE_BUFFERS, _IDLE_BYTES = 8, 128 * MIB  # Either many is kept. A table has a buffer for each column.
 
 
 def keep_freed_memory() -> None:
@@ -31,7 +32,7 @@ class BufferPool:
     def __init__(self) -> None:
         keep_freed_memory()
         self.allocate: Callable[[int], mmap.mmap | memoryview] = _fresh  # At least that many bytes, at most twice.
-        self._idle: deque[mmap.mmap | memoryview] = deque(maxlen=_MOST_IDLE)
+        self._idle: deque[mmap.mmap | memoryview] = deque()
 
     def empty(self, shape: tuple[int, ...], dtype: Dtype) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -39,16 +40,25 @@ class BufferPool:
             return np.empty(shape, dtype)
         memory = self._reuse(size) or self.allocate(size)
         owner = np.frombuffer(memory, np.uint8)  # Views point at this array, not at slices of it.
-        weakref.finalize(owner, self._idle.append, memory).atexit = False
+        weakref.finalize(owner, self._take_back, memory).atexit = False
         return owner[:size].view(dtype).reshape(shape)
 
+    # Finalizers run on any thread, so only single deque operations are safe here.
+
+    def _take_back(self, memory: mmap.mmap | memoryview) -> None:
+        idle = self._idle
+        idle.append(memory)
+        with suppress(IndexError):
+            while len(idle) > _IDLE_BUFFERS and sum(map(len, idle.copy())) > _IDLE_BYTES:
+                idle.popleft()
+
     def _reuse(self, size: int) -> mmap.mmap | memoryview | None:
-        # Finalizers append from any thread, so only single deque operations are safe here.
-        for _ in range(len(self._idle)):
-            memory = self._idle.pop()
-            if size <= len(memory) <= 2 * size:
-                return memory
-            self._idle.appendleft(memory)
+        with suppress(IndexError):
+            for _ in range(len(self._idle)):
+                memory = self._idle.pop()
+                if size <= len(memory) <= 2 * size:
+                    return memory
+                self._idle.appendleft(memory)
         return None
 
 
@@ -56,8 +66,6 @@ def _fresh(size: int) -> mmap.mmap:
     step = 1 << (size.bit_length() - 3)  # Nearby sizes share buffers.
     memory = mmap.mmap(-1, -(-size // step) * step, flags=mmap.MAP_PRIVATE)
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        try:
+        with suppress(OSError):  # The kernel was built without them.
             memory.madvise(mmap.MADV_HUGEPAGE)
-        except OSError:  # The kernel was built without them.
-            return memory
     return memory

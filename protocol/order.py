@@ -12,11 +12,13 @@ from array import array
 from collections import deque
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import groupby
 from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 from msgspec import Meta, Struct
 
+from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import RemoteError
 from feedline.protocol.limits import MAX_PARALLEL, MAX_ROWS, TURN_ROWS
 
@@ -43,8 +45,8 @@ def params_id(params: str) -> int:
 
 def make_marks(digests: list[int]) -> bytes:
     """From a task's rising digests. A mark has 52 bits, so that any JSON reader keeps it."""
-    if digests[-1] < 2**64:
-        return (np.frombuffer(array("Q", digests), np.uint64) & np.uint64(0xFFFFFFFF)).tobytes()
+    if digests[-1] < 2**63:
+        return (np.fromiter(digests, np.int64, len(digests)) & 0xFFFFFFFF).tobytes()
     marks = [(d ^ d >> YIELDED_SHIFT << 20) & 0xFFFFFFFF | (d >> GIVEN_SHIFT & 0xFFFFF) << 32 for d in digests]
     return array("Q", marks).tobytes()
 
@@ -138,7 +140,25 @@ class Extent(Struct, frozen=True, array_like=True):
         return int.from_bytes(self.marks_between(row, row), "little")
 
 
-Run: TypeAlias = tuple[int, int, int]  # Task, first row, rows.
+class Rounds(NamedTuple):
+    """`times` rounds, in each of which every one of these lanes gives `rows` rows."""
+
+    places: list[tuple[int, int]]  # Task and first row.
+    rows: int
+    times: int = 1
+
+
+def runs_in(rounds: list[Rounds]) -> Array:
+    """Task, first row and rows of each turn."""
+    parts = [np.empty((0, 3), np.int64)]
+    for single, some in groupby(rounds, lambda one: one.times == 1):
+        if single:
+            parts.append(np.array([(*place, one.rows) for one in some for place in one.places], np.int64))
+            continue
+        for places, rows, times in some:
+            steps = np.arange(times)[:, None, None] * (0, rows, 0)
+            parts.append((np.array([(*place, rows) for place in places], np.int64) + steps).reshape(-1, 3))
+    return np.concatenate(parts)
 
 
 class Walk:
@@ -166,11 +186,11 @@ class Walk:
             self.open.append([self.next_task, 0])
             self.next_task += 1
 
-    def advance(self, rows: int, lanes: Mapping[int, Extent]) -> list[Run]:
+    def advance(self, rows: int, lanes: Mapping[int, Extent]) -> list[Rounds]:
         """Pass up to `rows` rows. It stops early at the end, at a failure, and at a row that `lanes` don't reach."""
         if self.order.limit is not None:
             rows = min(rows, self.order.limit - self.row)
-        runs: list[Run] = []
+        runs: list[Rounds] = []
         open_lanes, turn, wanted = self.open, self.order.turn, rows
         single = 0  # Turns to take one by one before looking for whole rounds again.
         while rows > 0 and open_lanes and self.failure is None:
@@ -188,7 +208,7 @@ class Walk:
             if lane.skips:
                 count = self._count_skips(lane, row, count)
             if count:
-                runs.append((task, row, count))
+                runs.append(Rounds([(task, row)], count))
                 place[1] = row = row + count
                 rows -= count
             if lane.last and row == lane.stop and self.failure is None:
@@ -202,7 +222,7 @@ class Walk:
         self.row += max(0, wanted - rows)
         return runs
 
-    def _whole_rounds(self, rows: int, lanes: Mapping[int, Extent], runs: list[Run]) -> int:
+    def _whole_rounds(self, rows: int, lanes: Mapping[int, Extent], runs: list[Rounds]) -> int:
         """Pass the rounds in which each lane has a full turn and nothing else happens. Returns their rows."""
         turn, places = self.order.turn, self.open
         rounds = rows // (turn * len(places))
@@ -211,7 +231,7 @@ class Walk:
             if lane is None or lane.skips or row % turn or row + turn >= lane.stop:
                 return 0
             rounds = min(rounds, (lane.stop - 1 - row) // turn)
-        runs += [(task, row + done, turn) for done in range(0, rounds * turn, turn) for task, row in places]
+        runs.append(Rounds([(task, row) for task, row in places], turn, rounds))
         for place in places:
             place[1] += rounds * turn
         return rounds * turn * len(places)

@@ -13,7 +13,18 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import FeedlineError, Mismatch, UsageError
 from feedline.protocol.limits import BLOCK_BYTES, KIB, MARK_ROWS, MAX_BLOCK_STEPS, MAX_RANGES
-from feedline.protocol.order import MARK_BYTES, Cursor, Extent, LaneId, Order, Run, Skip, Walk, marks_differ, params_id
+from feedline.protocol.order import (
+    MARK_BYTES,
+    Cursor,
+    Extent,
+    LaneId,
+    Order,
+    Skip,
+    Walk,
+    marks_differ,
+    params_id,
+    runs_in,
+)
 from feedline.protocol.table import NO_ROWS, Selection, Table
 
 _RUN_BYTES = 128 * KIB  # Turns this big are fetched one by one, which saves putting their rows in order afterwards.
@@ -175,12 +186,14 @@ class Planner:
         """Walk through the block's steps, and note which rows are this rank's."""
         cut, rows = self.cut, sum(block.step_rows)
         skipped = sum(self._walk.skipped.values())
-        runs = self._walk.advance(rows, self._lanes)
+        runs = runs_in(self._walk.advance(rows, self._lanes))
         if sum(self._walk.skipped.values()) > skipped:
             block.skips = list(_skips_in(runs, self._lanes))
         block.step_samples = block.step_rows
-        if runs and self._lanes[runs[0][0]].samples:
-            each = chain.from_iterable(self._lanes[t].samples[r - self._lanes[t].start :][:n] for t, r, n in runs)
+        if len(runs) and self._lanes[int(runs[0, 0])].samples:
+            each = chain.from_iterable(
+                self._lanes[t].samples[r - self._lanes[t].start :][:n] for t, r, n in runs.tolist()
+            )
             block.step_samples = [sum(islice(each, size)) for size in block.step_rows]
         whole = block.step_rows.count(cut.full)
         shares = [cut.share(size) for size in block.step_rows[whole:]]
@@ -237,23 +250,27 @@ def contradicts(old: Extent, new: Extent) -> bool:
     return (old.last and new.stop > old.stop) or (new.last and new.stop < old.stop)
 
 
-def _skips_in(runs: list[Run], lanes: dict[int, Extent]) -> Iterator[Skip]:
-    for task, row, count in runs:
+def _skips_in(runs: Array, lanes: dict[int, Extent]) -> Iterator[Skip]:
+    for task, row, count in runs.tolist():
         lane = lanes[task]
         stop = row + count + (lane.last and row + count == lane.stop)
         yield from (skip for skip in lane.skips if row <= skip.row < stop)
 
 
-def _select(runs: list[Run], mine: Array | None, *, by_run: bool) -> tuple[list[tuple[int, Selection]], Array | None]:
+def _select(runs: Array, mine: Array | None, *, by_run: bool) -> tuple[list[tuple[int, Selection]], Array | None]:
     """Positions `mine` among the runs' rows, grouped by task, and the permutation that undoes the grouping."""
     if mine is None and (by_run or len(runs) == 1):
-        return [(task, range(row, row + count)) for task, row, count in runs], None
-    run_tasks, firsts, counts = np.fromiter(chain.from_iterable(runs), np.int64, 3 * len(runs)).reshape(-1, 3).T
+        return [(task, range(row, row + count)) for task, row, count in runs.tolist()], None
+    run_tasks, firsts, counts = runs.T
     ends = counts.cumsum()
-    if mine is None:
-        mine, run = np.arange(ends[-1]), np.repeat(np.arange(len(runs)), counts)
-    else:
-        run = ends.searchsorted(mine, "right")
+    if mine is None:  # A task's runs follow each other, so it gives one range.
+        grouping, starts = run_tasks.argsort(kind="stable"), np.empty_like(ends)
+        starts[grouping] = counts[grouping].cumsum() - counts[grouping]
+        groups = np.split(grouping, np.flatnonzero(np.diff(run_tasks[grouping])) + 1)
+        ranges = [(int(run_tasks[g[0]]), range(firsts[g[0]], firsts[g[-1]] + counts[g[-1]])) for g in groups]
+        shifts = starts + counts - ends
+        return list(ranges), np.arange(ends[-1]) + shifts.repeat(counts) if shifts.any() else None
+    run = ends.searchsorted(mine, "right")
     tasks, rows, permutation = run_tasks[run], mine + (firsts + counts - ends)[run], None
     if not by_run and (tasks[1:] < tasks[:-1]).any():
         grouping = tasks.argsort(kind="stable")
