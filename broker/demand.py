@@ -17,6 +17,7 @@ from feedline.protocol.limits import CHUNK_S, LEASES_PER_WORKER
 from feedline.protocol.messages import Cancel, Lease
 
 _OVERDUE_S = 2.0  # A lease this old may hang, and no longer keeps other streams from its producer.
+_ROOM_SOON_S = 0.25  # A prefetch that was leased since then will be made, or handed back.
 _QUICK_REPLAY_S = 1.0  # A generator moves to a less busy producer only if catching up there takes less.
 
 
@@ -166,7 +167,10 @@ def _evict_one(producer: Producer, now: float, *, urgent: bool) -> bool:
     victims: Iterable[Entry] = chain(*producer.spare)
     if urgent and not producer.spare_bytes:
         unpinned = [entry for entry in reversed(producer.held) if entry.size and not entry.pinned]
-        victims = sorted(unpinned, key=lambda entry: not entry.lane.stream.info.order.plain)
+        # A generator's chunk costs a replay, so it stays while room may come free by itself.
+        patient = any(now - entry.leased_at < _ROOM_SOON_S and not entry.pinned for entry in producer.leases.values())
+        plain = [entry for entry in unpinned if entry.lane.stream.info.order.plain]
+        victims = plain if plain or patient else unpinned
     victim = next((entry for entry in victims if entry.size), None)
     if victim:
         victim.remove(now)
