@@ -13,7 +13,7 @@ from itertools import chain, count, takewhile
 from feedline.broker import sizing
 from feedline.broker.directory import Entry, Lane, Range, Stream
 from feedline.broker.peers import Producer, Reader
-from feedline.protocol.limits import CHUNK_S, LEASES_PER_WORKER
+from feedline.protocol.limits import CHUNK_S
 from feedline.protocol.messages import Cancel, Lease
 
 _OVERDUE_S = 2.0  # A lease this old may hang, and no longer keeps other streams from its producer.
@@ -98,7 +98,7 @@ class Demand:
         row_s, most_bytes = producer.streams[stream].row_s, 2 * sizing.chunk_bytes(stream, producer)
         params, movable = wish.reader.params[lane.id.params], _movable(lane, row, producer)
         lease = Lease(entry.lease, stream.info.name, lane.id, params, row, stop - row, size, most_bytes, movable)
-        lease.most_s *= sizing.stretch(stream)
+        lease.most_s, lease.depth = lease.most_s * sizing.stretch(stream), producer.depth
         producer.peer.send(lease)
         # Jobs that read together are charged together, and so count as one. But in a full arena, a chunk will be gone
         # before those who only prefetch it get there.
@@ -119,7 +119,7 @@ def _by_urgency(reader: Reader) -> Iterable[Range]:
 
 
 def free_slots(producer: Producer, stretch: int = 1) -> bool:
-    return producer.at is not None and len(producer.leases) < stretch * LEASES_PER_WORKER * producer.hello.workers
+    return producer.at is not None and len(producer.leases) < stretch * producer.depth * producer.hello.workers
 
 
 def _takes(producer: Producer, stream: Stream, now: float, stretch: int = 1) -> bool:
@@ -127,7 +127,7 @@ def _takes(producer: Producer, stream: Stream, now: float, stretch: int = 1) -> 
         return free
     overdue = takewhile(lambda entry: now - entry.leased_at > _OVERDUE_S, producer.leases.values())
     others = sum(entry.lane.stream is not stream for entry in overdue)
-    return others > 0 and len(producer.leases) - others < stretch * LEASES_PER_WORKER * producer.hello.workers
+    return others > 0 and len(producer.leases) - others < stretch * producer.depth * producer.hello.workers
 
 
 def _movable(lane: Lane, row: int, producer: Producer) -> bool:

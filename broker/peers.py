@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
+from feedline.protocol.limits import CHUNK_S, LEASES_PER_WORKER
 from feedline.protocol.messages import Advice, HolderAt, Message, ProducerHello, ReaderHello, Waiting
 from feedline.protocol.order import Cursor, LaneId
 
@@ -66,6 +67,8 @@ class Producer:
     generators: int = 0
     rows_made: int = 0
     busy_s: float = 0.0
+    chunk_s: float = CHUNK_S  # Recent chunks count most.
+    depth: int = LEASES_PER_WORKER
 
 
 @dataclass(eq=False)

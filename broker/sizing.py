@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from feedline.broker.directory import Lane, Stream
 from feedline.broker.peers import Producer
-from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB, RANGE_TASK_ROWS
-from feedline.protocol.messages import Advice
+from feedline.protocol.limits import (
+    CHUNK_BYTES,
+    CHUNK_S,
+    KIB,
+    LEASES_PER_WORKER,
+    MAX_CHUNK_ROWS,
+    MIB,
+    MOST_LEASES_PER_WORKER,
+    RANGE_TASK_ROWS,
+)
+from feedline.protocol.messages import Advice, Made
 
 _ALL_LANES_BYTES = 256 * MIB  # A chunk of each open lane. More is slower: memory is dear when first touched.
 _LANE_CHUNKS_AHEAD = 0.5
 _GOLDEN = 0.6180339887  # Its multiples spread evenly between whole numbers.
 _UNHURRIED_WORKERS = 32
-_UNHURRIED_STRETCH = 3  # For rows that can't grow stale.
+_UNHURRIED_STRETCH = 3  # Unless rows can grow stale, or a step waits for many chunks from one worker.
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
-_LANE_GROWTH = 3  # A lane's chunk has at most this many times the rows made for each lane so far.
+_FIRST_CHUNK_S = 0.003
 _CHUNKS_AHEAD = 2.5  # For each worker.
 
 
@@ -41,7 +50,8 @@ def chunk_bytes(stream: Stream, producer: Producer) -> int:
 
 def chunk_rows(stream: Stream, producer: Producer) -> int:
     pace = producer.streams[stream]
-    seconds = CHUNK_S * max(stretch(stream), 1 if stream.info.live else _UNHURRIED_STRETCH)
+    unhurried = not stream.info.live and open_lanes(stream) <= 2 * stream.workers
+    seconds = CHUNK_S * max(stretch(stream), _UNHURRIED_STRETCH if unhurried else 1)
     by_time = seconds / pace.row_s if pace.row_s else 1
     by_bytes = chunk_bytes(stream, producer) / max(1.0, stream.row_bytes)
     return max(1, int(min(by_time, by_bytes, _GROWTH * pace.most_rows, MAX_CHUNK_ROWS)))
@@ -51,10 +61,22 @@ def lease_rows(lane: Lane, producer: Producer) -> int:
     """A step may need every open lane, so their chunks start small, and are uneven so as not to run out together."""
     stream = lane.stream
     rows, lanes = chunk_rows(stream, producer), open_lanes(stream)
+    if stream.short_task_rows and stream.info.order.phase_of(lane.id.task)[0].short:
+        rows = min(rows, 2 * int(stream.short_task_rows) + RANGE_TASK_ROWS)  # Or its slot would be mostly unused.
     if lanes == 1:
         return rows
-    rows = min(rows, max(stream.info.order.turn, _LANE_GROWTH * stream.rows_made // lanes))
+    quick = int(_FIRST_CHUNK_S / (producer.streams[stream].row_s or 1))
+    rows = min(rows, max(stream.info.order.turn, quick, stream.rows_made // (2 * lanes)))
     return rows - int(0.4 * rows * (lane.id.task * _GOLDEN % 1))
+
+
+def choose_depth(producer: Producer, stream: Stream, made: Made) -> None:
+    """A short task can't be made longer, so a worker gets several at once. One slow or big chunk ends that."""
+    chunk_s = max(made.seconds, CHUNK_S * made.chunk.place.size / CHUNK_BYTES if made.chunk.place else 0)
+    short = any(phase.short for phase in stream.info.order.phases)
+    producer.chunk_s = max(chunk_s, 0.5 * (producer.chunk_s + chunk_s)) if short else CHUNK_S
+    fit = int(CHUNK_S / 2 / max(producer.chunk_s, 1e-6))
+    producer.depth = min(MOST_LEASES_PER_WORKER, max(LEASES_PER_WORKER, fit))
 
 
 def slot_bytes(stream: Stream, producer: Producer, rows: int) -> int:
@@ -71,7 +93,8 @@ def advise(stream: Stream) -> Advice:
     ahead = _CHUNKS_AHEAD * one_each
     task_rows = stream.short_task_rows or RANGE_TASK_ROWS
     if any(phase.short for phase in order.phases):
-        ahead = max(ahead, _CHUNKS_AHEAD * workers * task_rows)
+        tasks = sum((producer.depth - LEASES_PER_WORKER) * producer.hello.workers for producer in producers)
+        ahead = max(ahead, (_CHUNKS_AHEAD * workers + 2 * tasks) * task_rows)
     if not order.plain:
         ahead = max(ahead, open_lanes(stream) * max(order.turn, _LANE_CHUNKS_AHEAD * one_each / workers))
     if stream.row_bytes:

@@ -268,6 +268,7 @@ class BrokerState:
         rows = extent.stop - extent.start
         producer.rows_made += rows
         producer.busy_s += made.seconds
+        sizing.choose_depth(producer, stream, made)
         stream.rows_made += rows
         self.monitor.made(stream, producer, made)
         stream.measured = True

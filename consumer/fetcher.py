@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -49,6 +49,7 @@ class ServedFeed:
         self._connections: dict[int, Connection] = {}
         self._unreached: dict[int, tuple[float, str]] = {}  # By holder: the patience for the next try, and the reason.
         self._deferred: list[Piece] = []  # Until the next tick.
+        self._begun: deque[tuple[int, int | None]] = deque()  # Not yet passed on, since the lock may be busy.
         self._uplink: Uplink | None = None
         self._warned = ""
         self._last_news: object = None
@@ -70,8 +71,8 @@ class ServedFeed:
             self._window.change_params(epoch, next_params)
 
     def begin(self, epoch: int, step: int | None) -> None:
-        with self._changing():
-            self._window.begin(epoch, step)
+        self._check_process()
+        self._begun.append((epoch, step))  # Taking the next block wakes the thread, and so does a wait.
 
     def next_block(self) -> Block | None:
         self._check_process()
@@ -85,7 +86,7 @@ class ServedFeed:
         if block:
             block.begun = True
             self._pace.took(block.steps)
-        if self._window.ready and self._window.ready[0].used:  # There is room for another.
+        if self._begun or (self._window.ready and self._window.ready[0].used):  # There is room for another.
             self._thread.loop.wake()
         return block
 
@@ -104,6 +105,8 @@ class ServedFeed:
         return together.behind
 
     def wait(self, seconds: float) -> None:
+        if self._begun:
+            self._thread.loop.wake()
         with self._meter.waiting(fetching=self._window.only_fetching):
             self._news.acquire(timeout=seconds)
 
@@ -155,6 +158,7 @@ class ServedFeed:
         loop.after_round.append(self._work)
 
         def tear_down() -> None:
+            self._pass_on_begun()
             uplink.close()
             self._arenas.clear()
             self._window.ready.clear()
@@ -165,10 +169,15 @@ class ServedFeed:
         with suppress(RuntimeError):  # It is released already.
             self._news.release()
 
+    def _pass_on_begun(self) -> None:
+        while self._begun:
+            self._window.begin(*self._begun.popleft())
+
     def _work(self) -> None:
         assert self._uplink
         window = self._window
         with self._lock:
+            self._pass_on_begun()
             remote: dict[Connection, list[Piece]] = defaultdict(list)
             for piece in window.pieces():
                 way = self._way_to(piece.place.holder) if piece.wanted else None

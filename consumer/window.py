@@ -321,10 +321,13 @@ class Window:
     def _finish(self) -> None:
         while self._filling and not (self._filling[0].waiting or self._filling[0].flying):
             filling = self._filling.popleft()
-            filling.block.table = filling.gather.finish()
-            self.ready.append(filling.block)
+            block = filling.block
+            block.table = filling.gather.finish()
+            if block.steps and not block.start.row:
+                block.first_step = block.table.select(range(block.bounds[1])).copy(self._empty)
+            self.ready.append(block)
             self.finished += 1
-            self._moved |= filling.block.last or self._untold_rows >= self._advice.ahead / WANTS_IN_A_WINDOW
+            self._moved |= block.last or self._untold_rows >= self._advice.ahead / WANTS_IN_A_WINDOW
 
     # To the broker.
 

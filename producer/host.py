@@ -10,7 +10,7 @@ from typing import NamedTuple
 from feedline.producer.pipe import Done, Grant, Make, NeedRoom, Release
 from feedline.protocol import messages as m
 from feedline.protocol.errors import ProtocolError
-from feedline.protocol.limits import DEATHS_FOR_AN_ERROR, LEASES_PER_WORKER, MAX_GENERATORS
+from feedline.protocol.limits import DEATHS_FOR_AN_ERROR, MAX_GENERATORS
 from feedline.protocol.order import Extent, Failure, LaneId
 from feedline.protocol.space import Space
 from feedline.protocol.text import show_bytes
@@ -308,12 +308,7 @@ class Host:
             # A second job waits in the worker's pipe, but never behind another stream's, which might hang.
             behind = worker.jobs[0] if worker.jobs else None
             follows = behind is None or (behind.lease.stream == lease.stream and not behind.deaths)
-            return (
-                worker.ready
-                and len(worker.jobs) < LEASES_PER_WORKER
-                and follows
-                and worker.only in (None, lease.stream)
-            )
+            return worker.ready and len(worker.jobs) < lease.depth and follows and worker.only in (None, lease.stream)
 
         free = filter(can_take, self.workers)
         if lease.stream in self._plain:

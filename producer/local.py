@@ -42,7 +42,11 @@ def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -
         if block is None:
             lane, row = planner.blocked_at()
             lanes = min(order.phase_of(lane.task)[0].parallel, order.tasks)
-            rows = max(chunk_rows, planner.cut.full) if order.plain else max(min(chunk_rows, made // lanes), order.turn)
+            rows = (
+                max(chunk_rows, planner.cut.full)
+                if order.plain
+                else max(min(chunk_rows, made // (4 * lanes)), order.turn)
+            )
             if planner.row_bytes * planner.cut.full > _CHUNK_BYTES / 8 and order.plain:
                 rows -= (row + rows - planner.cursor.row) % planner.cut.full  # So that a step is one chunk.
             if order.limit is not None:

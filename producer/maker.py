@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
@@ -143,9 +142,7 @@ class RowMaker(Maker):
         key, began = derive(self.seed, request.lane.epoch), time.perf_counter()
         while True:
             unused = [name for name in self.dice.all if name not in self._drawn]
-            samples: Iterator[Sample] = chain.from_iterable(
-                map(self._node.samples, [at], [request.lane.epoch])
-            )  # Errors come lazily.
+            samples = self._node.lazily(at, request.lane.epoch)
             if not self._fast or self.board.careful:
                 result = self.pack(self._seeded(samples, request, self.dice.seeder(key), unused), request)
                 break

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NoReturn
 
 import numpy as np
 
 from feedline.producer.calls import map_columns, name_of, on_field, reader_columns
 from feedline.producer.context import Context, Dice, context, derive, within
 from feedline.producer.node import Blamed, Node, Traits
+from feedline.producer.packer import Packer
 from feedline.producer.permutation import permute
 from feedline.producer.reach import kept_generators
 from feedline.producer.reader import Reader
@@ -23,6 +26,7 @@ from feedline.protocol.table import Allocator, Ragged, Table
 from feedline.protocol.tree import concat, samples, tabulate
 from feedline.protocol.values import ATOMS, Sample, canonical, kind_of, snapshot
 
+_PACKED_ROWS = 32  # Fewer don't repay the function that a packer writes.
 _KEPT_DRAWS = 2 * (EPOCHS_AHEAD + 1)  # Enough for two jobs that are far apart.
 
 
@@ -73,14 +77,26 @@ class Rows(Node):
         try:
             for sample in self.samples(at, epoch):
                 rows.append(keep(sample))
-        except Blamed:
-            raise
         except Exception as error:
-            raise Blamed(self.origin(int(at[len(rows)]), epoch)) from error
+            self._blame(error, int(at[len(rows)]), epoch)
         return rows
 
     def tabled(self, at: Array, epoch: int) -> Table:
-        return self.table(at, epoch) if self.columnar else tabulate(self.listed(at, epoch))
+        if self.columnar or len(at) < _PACKED_ROWS:
+            return self.table(at, epoch) if self.columnar else tabulate(self.listed(at, epoch))
+        table, error = Packer().pack(self.lazily(at, epoch), len(at), sys.maxsize)
+        if error:
+            self._blame(error, int(at[table.rows]), epoch)
+        return table
+
+    def lazily(self, at: Array, epoch: int) -> Iterator[Sample]:
+        """Like `samples`, but it raises only when the first is asked for."""
+        return chain.from_iterable(map(self.samples, [at], [epoch]))
+
+    def _blame(self, error: Exception, position: int, epoch: int) -> NoReturn:
+        if isinstance(error, Blamed):
+            raise error
+        raise Blamed(self.origin(position, epoch)) from error
 
     def _rows_of_table(self, at: Array, epoch: int) -> Iterator[Sample]:
         try:

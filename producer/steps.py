@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from feedline.producer.calls import checked_samples, name_of, on_field
 from feedline.producer.context import Context, context, switch
-from feedline.producer.digest import digest
+from feedline.producer.digest import digested
 from feedline.producer.node import Traits
 from feedline.producer.tasks import Guard, Ranges, Shards, Tasks, Trail
 from feedline.protocol.order import GIVEN_SHIFT, YIELDED_SHIFT, Phase
@@ -103,7 +103,13 @@ class Expanding(Step):
 
     def given(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         samples = self.source.private(task, epoch, trail)
-        return _digested(samples, trail) if _is_remapped(self.source) else samples
+        return digested(samples, trail, GIVEN_SHIFT) if _is_remapped(self.source) else samples
+
+    def yielded(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        raise NotImplementedError
+
+    def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        return digested(self.yielded(task, epoch, trail), trail, YIELDED_SHIFT)
 
 
 def _is_remapped(node: Tasks) -> bool:
@@ -111,14 +117,6 @@ def _is_remapped(node: Tasks) -> bool:
     if isinstance(node, Expanding | Shards):
         return False
     return isinstance(node, Ranges) or node.traits().code is not None or any(map(_is_remapped, node.inputs))
-
-
-def _digested(samples: Iterator[Sample], trail: Trail) -> Iterator[Sample]:
-    content = 0
-    for sample in samples:
-        content = digest(sample, content)
-        trail.digest += content << GIVEN_SHIFT
-        yield sample
 
 
 @dataclass(eq=False)
@@ -129,14 +127,14 @@ class FlatMap(Expanding):
     def traits(self) -> Traits:
         return Traits(f"flat_map({name_of(self.fn)})", self.fn)
 
-    def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        own, crc, content = context().branch(), 0, 0
+    def yielded(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        own, crc = context().branch(), 0
         for sample in self.given(task, epoch, trail):
             crc = crc32(b"-", crc)
             try:
-                for result in _run_in(own, _yielded(self.fn, sample, "flat_map")):
-                    crc, content = crc32(b"+", crc), digest(result, content)
-                    trail.digest += crc + (content << YIELDED_SHIFT)
+                for result in _run_in(own, _results(self.fn, sample, "flat_map")):
+                    crc = crc32(b"+", crc)
+                    trail.digest += crc
                     yield result
             except Exception as error:
                 trail.excuse(self.guard, error)
@@ -149,8 +147,8 @@ class Apply(Expanding):
     def traits(self) -> Traits:
         return Traits(f"apply({name_of(self.fn)})", self.fn)
 
-    def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        outer, crc, content, failures = context(), 0, 0, []
+    def yielded(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        outer, crc, failures = context(), 0, []
 
         def taken() -> Iterator[Sample]:
             nonlocal crc
@@ -162,15 +160,15 @@ class Apply(Expanding):
                 failures.append(error)
                 raise
 
-        for result in _run_in(outer.branch(), _yielded(self.fn, taken(), "apply")):
-            crc, content = crc32(b"+", crc), digest(result, content)
-            trail.digest += crc + (content << YIELDED_SHIFT)
+        for result in _run_in(outer.branch(), _results(self.fn, taken(), "apply")):
+            crc = crc32(b"+", crc)
+            trail.digest += crc
             yield result
         if failures:  # `fn` caught it, and took the dead iterator for the task's end.
             raise failures[0]
 
 
-def _yielded(fn: Callable[[Any], Iterable[Any]], argument: Any, step: str) -> Iterator[Sample]:
+def _results(fn: Callable[[Any], Iterable[Any]], argument: Any, step: str) -> Iterator[Sample]:
     yield from checked_samples(fn(argument), step)
 
 

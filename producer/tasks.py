@@ -9,17 +9,14 @@ from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count, cycle
-from marshal import dumps
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy import ndarray
-from xxhash import xxh3_64_intdigest
 
 from feedline.producer.board import READS, Board
 from feedline.producer.calls import checked_samples, name_of, reader_columns
 from feedline.producer.context import Dice, context, derive
-from feedline.producer.digest import SMALL_BYTES, digest, holds_pointers
+from feedline.producer.digest import digest, digested
 from feedline.producer.node import Node, Traits, failure_of
 from feedline.producer.permutation import permute
 from feedline.producer.rows import Rows
@@ -198,27 +195,16 @@ class Shards(Tasks):
         def describe(row: int) -> str:
             return f"{'block' if self.blocks else 'sample'} {row} of shard {str(shard)[:500]}"
 
-        board, cells, blocks, running = trail.board, trail.board.cells, self.blocks, 0
-        small = False if blocks else None  # Whether whole samples are digested. The first one decides.
+        board, cells = trail.board, trail.board.cells
         trail.place = (describe, 0)
         board.reading(trail)
+        base = id(describe)  # So that shards which take turns don't write the same number.
         try:
-            for row, item in enumerate(checked_samples(self.fn(shard), "sharded"), 1):
-                if small or (small is None and (small := not holds_pointers(item))):
-                    try:  # marshal walks a sample and its arrays in one call. Nothing ever loads these bytes.
-                        dump: Any = item if type(item) is ndarray and item.ndim == 1 else dumps(item, 2)
-                        running, small = xxh3_64_intdigest(dump, running) >> 32, len(dump) < SMALL_BYTES
-                    except (ValueError, BufferError):
-                        running, small = digest(item, running), False
-                elif blocks:
-                    item = reader_columns(item)
-                    running = digest(item.probes(), running)
-                else:
-                    running = digest(item, running)
-                trail.digest += running
+            items = checked_samples(self.fn(shard), "sharded")
+            for row, item in enumerate((_digested_tables if self.blocks else digested)(items, trail), 1):
                 yield item
                 trail.place = (describe, row)
-                cells[READS] = running  # As `board.reading` would, without the call.
+                cells[READS] = row + base  # As `board.reading` would, without the call.
                 if board.careful:
                     board.reading(trail)
         except Exception as error:
@@ -241,6 +227,14 @@ class Shards(Tasks):
     def tables(self, task: int, epoch: int, trail: Trail) -> Iterator[Table]:
         tables = self._items(task, epoch, trail)
         return tables if trail.apart else map(_private, tables)
+
+
+def _digested_tables(blocks: Iterable[Any], trail: Trail) -> Iterator[Table]:
+    running = 0
+    for table in map(reader_columns, blocks):
+        running = digest(table.probes(), running)
+        trail.digest += running
+        yield table
 
 
 def _private(table: Table) -> Table:

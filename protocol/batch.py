@@ -175,18 +175,25 @@ def _pads(how: _Stacking, keys: Sequence[Any]) -> list[Any]:
 
 
 def _stack_ragged(column: Ragged, how: _Stacking) -> Iterator[Any]:
-    if column.shapes.shape[1] > 1 or how.pad is None or how.pad is AS_LISTS:
-        for start, stop in pairwise(how.bounds):
-            yield _stack_shapes(column.select(range(start, stop)), start, how)
-        return
-    # Rows with one axis are the common case, so they get as few NumPy calls as will do.
+    shapes = column.shapes
+    inner = shapes[0, 1:].tolist()
+    if how.pad is None or how.pad is AS_LISTS or (shapes[:, 1:] != inner).any() or 0 in inner:
+        steps = pairwise(how.bounds)
+        return (_stack_shapes(column.select(range(start, stop)), start, how) for start, stop in steps)
+    batches = _pad_first_axis(column, how)
+    return (batch.reshape(len(batch), -1, *inner) for batch in batches) if inner else batches
+
+
+def _pad_first_axis(column: Ragged, how: _Stacking) -> Iterator[Array]:
+    """Each row flat. Tokens and frames are the common case, so they get as few NumPy calls as will do."""
     data, starts, stops = column.located()
-    lengths, source = column.shapes[:, 0].tolist(), data.data if data.dtype.kind in "iub" else data
+    sizes = column.shapes.prod(axis=1, keepdims=True)
+    lengths, source = sizes[:, 0].tolist(), data.data if data.dtype.kind in "iub" else data
     for first, stop in pairwise(how.bounds):
         batch = _blank(lengths[first:stop], data, how)
         width = batch.shape[1]
         if width < WIDE_ROW:
-            batch[np.arange(width) < column.shapes[first:stop]] = column.select(range(first, stop)).data
+            batch[np.arange(width) < sizes[first:stop]] = column.select(range(first, stop)).data
         else:
             flat = batch.reshape(-1)
             into: Any = flat if source is data else flat.data  # A memoryview copies a short run quicker.

@@ -38,6 +38,7 @@ CHUNK_S = 0.025  # Long enough to hide a chunk's messages, short enough to balan
 CHUNK_BYTES = 32 * MIB
 MAX_CHUNK_ROWS = 32_768
 LEASES_PER_WORKER = 2  # One being made and one waiting, so that a worker never waits for the broker.
+MOST_LEASES_PER_WORKER = 16  # For chunks so quick that a worker would run out while the messages travel.
 BLOCK_BYTES = 8 * MIB  # A loader fetches small steps together, about this much, and twice that by network.
 MAX_BLOCK_STEPS = 2_048
 MARK_ROWS = 1_024  # A reader trims what it knows of a lane once that is longer.

@@ -8,7 +8,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from feedline.protocol.errors import DataLost, FeedlineError, Finished, Mismatch, ProtocolError
-from feedline.protocol.limits import CHUNK_S, MAX_CHUNK_ROWS, MAX_RANGES, MAX_STREAMS, WITNESSED_LANES
+from feedline.protocol.limits import (
+    CHUNK_S,
+    LEASES_PER_WORKER,
+    MAX_CHUNK_ROWS,
+    MAX_RANGES,
+    MAX_STREAMS,
+    WITNESSED_LANES,
+)
 from feedline.protocol.order import MARK_BYTES, Count, Cursor, Extent, LaneId, Positive
 from feedline.protocol.stream import Name, StreamInfo
 
@@ -138,6 +145,7 @@ class Lease(Message):
     most_bytes: Positive  # Stop early rather than pass this.
     movable: bool = False  # Whether replaying the generator on another worker would be quick.
     most_s: Annotated[float, Meta(gt=0)] = 8 * CHUNK_S  # Stop early if the rows turn out this slow.
+    depth: Positive = LEASES_PER_WORKER  # A worker may have this many, with this one.
 
 
 class Drop(Message):

@@ -57,6 +57,7 @@ class Block:
     passed_over: int = 0  # Rows that a resume left, being fewer than the ranks.
     skips: list[Skip] = field(default_factory=list)
     table: Table = field(default_factory=lambda: NO_ROWS)
+    first_step: Table | None = None  # A copy of an epoch's first rows, for a loader that may have to undo a peek.
     begun: bool = False  # Set by the loader when it takes the block,
     used: bool = False  # and when it is done with it.
     handed: int = 0  # Steps that the trainer has had.

@@ -200,8 +200,15 @@ class Table(Struct, eq=False):
     def select(self, rows: Selection, empty: Allocator = np.empty) -> Table:
         return Table(self.form, [select_column(column, rows, empty) for column in self.columns], len(rows))
 
-    def copy(self) -> Table:
-        columns = [Ragged(c.shapes.copy(), c.data.copy()) if isinstance(c, Ragged) else c.copy() for c in self.columns]
+    def copy(self, empty: Allocator = np.empty) -> Table:
+        def copied(array: Array) -> Array:
+            room = empty(array.shape, array.dtype)
+            room[...] = array
+            return room
+
+        columns = [
+            Ragged(c.shapes.copy(), copied(c.data)) if isinstance(c, Ragged) else copied(c) for c in self.columns
+        ]
         return Table(self.form, columns, self.rows)
 
 

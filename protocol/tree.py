@@ -41,6 +41,7 @@ from feedline.protocol.values import (
 )
 
 Convert: TypeAlias = Callable[[Array], Any]
+_UTF_8 = repeat("utf-8"), repeat("surrogatepass")  # As arguments for `map`.
 
 
 def container_form(value: Sample, path: Path = ()) -> Form:
@@ -70,7 +71,7 @@ def _regular(values: Sequence[Sample]) -> Table | None:
         with suppress(OverflowError):
             return Table(Form("python"), [np.fromiter(values, NUMBERS[type(first)], rows)], rows)
     elif kind == "str":
-        return Table(Form("str"), [Ragged.of_blobs([text.encode("utf-8", "surrogatepass") for text in values])], rows)
+        return Table(Form("str"), [Ragged.of_blobs(list(map(str.encode, values, *_UTF_8)))], rows)
     elif kind == "bytes":
         return Table(Form("bytes"), [Ragged.of_blobs(values)], rows)
     elif kind == "array":
@@ -220,13 +221,13 @@ def strings(kind: str, column: Ragged, start: int, stop: int) -> list[Any]:
     offsets = column.offsets[start : stop + 1]
     if offsets[-1] - offsets[0] > LARGE_BLOB_BYTES * (stop - start):
         blobs = list(map(_blob, column.select(range(start, stop)).flat_rows()))
-        return list(map(_text, blobs)) if kind == "str" else blobs
+        return _texts(blobs) if kind == "str" else blobs
     data: Any = column.data[offsets[0] : offsets[-1]].tobytes()
     ends = (offsets - offsets[0]).tolist()
     if kind == "str" and data.isascii():
         data, kind = data.decode("ascii"), "ascii"
     rows = [data[a:b] for a, b in pairwise(ends)]
-    return list(map(_text, rows)) if kind == "str" else rows
+    return _texts(rows) if kind == "str" else rows
 
 
 def _blob(row: Array) -> bytes:
@@ -235,9 +236,9 @@ def _blob(row: Array) -> bytes:
     return base if type(base) is bytes and len(base) == len(row) else row.tobytes()
 
 
-def _text(blob: bytes) -> str:
+def _texts(blobs: list[bytes]) -> list[str]:
     try:
-        return blob.decode("utf-8", "surrogatepass")
+        return list(map(bytes.decode, blobs, *_UTF_8))
     except UnicodeDecodeError:
         raise ProtocolError("a damaged string") from None
 

@@ -27,10 +27,15 @@ class Unpacker:
     collate_fn: Callable[[list[Sample]], Any] | None = None
 
     def items(self, block: Block, first: int = 0, *, share: bool = True) -> Iterator[Any]:
-        """An item for each of this rank's steps from `first` on. With `share` they may be views of the block."""
+        """An item for each of this rank's steps from `first` on. With `share` they may be views of the block.
+
+        Without it, only the first is sure to come.
+        """
         table, bounds = block.table, block.bounds[first:]
         if len(bounds) < 2:
             return iter(())
+        if not (share or first) and block.first_step:
+            table, bounds, share, block.first_step = block.first_step, bounds[:2], True, None
         if self.batched and not self.collate_fn:
             return batches(table, bounds, self.pad, self.convert, share=share)
         rest = table.select(range(bounds[0], bounds[-1]))

@@ -1,7 +1,7 @@
 """What must hold of the state machines after every round. Each is worked out afresh from the plain facts."""
 
 from feedline.protocol.chunk import aligned
-from feedline.protocol.limits import LEASES_PER_WORKER
+from feedline.protocol.limits import LEASES_PER_WORKER, MOST_LEASES_PER_WORKER
 
 
 def directory_is_sound(state):
@@ -20,7 +20,13 @@ def directory_is_sound(state):
         entries -= len(producer.leases) + len(producer.held)
         used = sum([entry.size for entry in (*producer.leases.values(), *producer.held)])
         assert producer.used_bytes == used, "a producer's bytes are miscounted"
-        most_leases = 2 * LEASES_PER_WORKER * producer.hello.workers * len(producer.streams)
+        short = any(phase.short for stream in producer.streams for phase in stream.info.order.phases)
+        most_leases = (
+            2
+            * (MOST_LEASES_PER_WORKER if short else LEASES_PER_WORKER)
+            * producer.hello.workers
+            * len(producer.streams)
+        )
         assert len(producer.leases) <= most_leases, "leases pile up"
     assert not entries, "the directory and the producers disagree"
 

@@ -5,8 +5,10 @@ import pytest
 
 import feedline as fl
 from feedline.producer.packer import Packer
+from feedline.protocol.buffers import BufferPool
 from feedline.protocol.chunk import Layout, NoRoom, Slot, read_chunk
 from feedline.protocol.gather import Gather
+from feedline.protocol.space import Space
 from feedline.protocol.tree import samples, tabulate
 
 
@@ -84,3 +86,45 @@ def test_buckets_hold_each_rows_own_tokens(pad, odd):
     batches = [batch.tolist() for batch in fl.sharded(shard, 1).bucket(len, [2], size=3, pad=pad)]
     groups = [[3, 4, 5], [1, 2, 6], [9, 10, 11], [7, 8, 12]]
     assert batches == [[[n] * (n % 6) + [pad] * (max(m % 6 for m in group) - n % 6) for n in group] for group in groups]
+
+
+@pytest.mark.parametrize("inner", [(), (3,), (2, 70), (0,)])
+def test_rows_that_differ_in_their_first_axis_are_padded_there(inner):
+    rows = [np.full((n % 4, *inner), n + 1, np.float32) for n in range(10)]
+    for first, batch in zip(range(0, 10, 3), fl.indexed(rows).batch(3, pad=-1), strict=True):
+        group = rows[first : first + 3]
+        expected = np.full((len(group), max(map(len, group)), *inner), -1, np.float32)
+        for padded, row in zip(expected, group):
+            padded[: len(row)] = row
+        np.testing.assert_array_equal(batch, expected, strict=True)
+
+
+def test_a_pool_keeps_a_buffer_for_each_column_and_no_hoard():
+    pool = BufferPool()
+    fresh, sizes = pool.allocate, []
+    pool.allocate = lambda size: sizes.append(size) or fresh(size)
+    for _ in range(3):
+        columns = [pool.empty((300_000,), np.dtype("u1")) for _ in range(50)]
+        del columns
+    assert len(sizes) == 50
+    for _ in range(2):
+        hoard = [pool.empty((2**23,), np.dtype("u1")) for _ in range(100)]
+        del hoard
+    assert len(sizes) >= 50 + 100 + 84
+
+
+def test_free_bytes_are_found_among_many_holes():
+    rng, space, taken = np.random.default_rng(0), Space(2**20), {}
+    for _ in range(5000):
+        size = int(rng.integers(1, 2 ** rng.integers(6, 16)))
+        fits = any(stop - start >= size for start, stop in space.free)
+        offset = space.take(size)
+        assert (offset is not None) == fits
+        if fits:
+            taken[offset] = size
+        else:
+            for gone in rng.choice(list(taken), 3, replace=False).tolist():
+                space.give(gone, taken.pop(gone))
+    for offset, size in taken.items():
+        space.give(offset, size)
+    assert space.free == [(0, 2**20)]
