@@ -1,5 +1,10 @@
 """The data that every system is timed on."""
 
+import atexit
+import os
+import shutil
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -26,6 +31,7 @@ BATCH_SIZES = {
     "tiny": 256,
     "arrays": 256,
     "photos": 64,
+    "uneven": 16,
     "generators": 128,
     "padded": 32,
     "bucketed": 32,
@@ -56,6 +62,26 @@ class ReadyRows:
         return self.pool[index % POOL_ROWS], index
 
 
+class UnevenRows(ReadyRows):
+    """The first worker to read a row is ten times as slow as the others."""
+
+    def __init__(self) -> None:
+        super().__init__("small")
+        self.claim = os.path.join(tempfile.mkdtemp(), "slow")
+        self.row_s = 0.0
+        atexit.register(shutil.rmtree, os.path.dirname(self.claim))
+
+    def __getitem__(self, index: int) -> Labelled:
+        if not self.row_s:
+            try:
+                os.mkdir(self.claim)
+                self.row_s = 0.01
+            except FileExistsError:
+                self.row_s = 0.001
+        time.sleep(self.row_s)
+        return super().__getitem__(index)
+
+
 def find_photos(folder: str) -> list[Path]:
     return sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in {".jpg", ".jpeg"})
 
@@ -84,7 +110,7 @@ def indexed_data(work: str, settings: Settings) -> ReadyRows | Photos:
     if work == "photos":
         assert settings.photos is not None
         return Photos(settings.photos)
-    return ReadyRows(work)
+    return UnevenRows() if work == "uneven" else ReadyRows(work)
 
 
 def tiny_arrays() -> tuple[np.ndarray, np.ndarray]:

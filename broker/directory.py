@@ -35,6 +35,7 @@ class Stream:
     row_bytes: float = 0.0
     short_task_rows: float = 0.0
     advice: Advice = field(default_factory=lambda: Advice(0, 0))
+    reach: float = 1.0  # How many times further than usual its readers look ahead.
     measured: bool = False  # Since the advice was worked out.
     settles_at: float = 0.0  # Until then, producers from before a restart are coming back with their generators.
     rows_made: int = 0

@@ -23,7 +23,8 @@ _UNHURRIED_WORKERS = 32
 _UNHURRIED_STRETCH = 3  # Unless rows can grow stale, or a step waits for many chunks from one worker.
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
 _FIRST_CHUNK_S = 0.003
-_CHUNKS_AHEAD = 2.5  # For each worker.
+_CHUNKS_AHEAD = 2.5  # For each worker,
+_MOST_REACH = 6.0  # or up to this many times that.
 
 
 def open_lanes(stream: Stream) -> int:
@@ -84,6 +85,17 @@ def slot_bytes(stream: Stream, producer: Producer, rows: int) -> int:
     return int(min(1.25 * rows * stream.row_bytes + 4 * KIB, producer.hello.arena_bytes))
 
 
+def adapt_reach(stream: Stream) -> None:
+    """Each tick. Look further ahead if a trainer waits while workers idle, as behind a slow row or over a far link."""
+    idle = sum(len(producer.leases) for producer in stream.producers) < LEASES_PER_WORKER * stream.workers
+    held_up = idle and not stream.hungry and any(reader.need for reader in stream.readers)
+    before, stream.reach = (
+        stream.reach,
+        min(_MOST_REACH, 2 * stream.reach) if held_up else max(1.0, 0.98 * stream.reach),
+    )
+    stream.measured |= stream.reach != before
+
+
 def advise(stream: Stream) -> Advice:
     order, producers = stream.info.order, [producer for producer in stream.producers if producer.at]
     if not producers:
@@ -97,6 +109,7 @@ def advise(stream: Stream) -> Advice:
         ahead = max(ahead, (_CHUNKS_AHEAD * workers + 2 * tasks) * task_rows)
     if not order.plain:
         ahead = max(ahead, open_lanes(stream) * max(order.turn, _LANE_CHUNKS_AHEAD * one_each / workers))
+    ahead *= stream.reach
     if stream.row_bytes:
         ahead = min(ahead, sum(map(job_share_bytes, producers)) / stream.row_bytes)
     elif not order.plain:

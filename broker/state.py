@@ -132,6 +132,7 @@ class BrokerState:
         for stream in self.streams.values():
             stream.expire_lanes(now)
             weigh(stream)
+            sizing.adapt_reach(stream)
         self.online.tick(now)
         for reader in self.readers.values():
             self._explain(reader)

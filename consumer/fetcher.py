@@ -23,7 +23,7 @@ from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.holder import shares_memory
 from feedline.protocol.keys import Key
-from feedline.protocol.limits import BLOCK_BYTES, FETCH_SILENCE_S
+from feedline.protocol.limits import BLOCK_BYTES, FETCH_SILENCE_S, MAX_TRANSIT_BYTES
 from feedline.protocol.link import Loop, LoopThread
 from feedline.protocol.messages import HolderAt, ReaderHello, ReaderWelcome
 from feedline.protocol.order import Cursor
@@ -258,6 +258,8 @@ class ServedFeed:
                 elif connection.silent_s > FETCH_SILENCE_S / 3:
                     reason = _unreachable(connection.at, connection.address, "doesn't answer")
                     self._unreached[holder] = connection.patience_s, reason
+            # Twice as much, so that it grows until something else is the limit.
+            window.transit_bytes = min(MAX_TRANSIT_BYTES, 2 * sum(c.transit_bytes for c in self._connections.values()))
             # A dead holder's arena lives for as long as anyone maps it.
             self._arenas = {holder: arena for holder, arena in self._arenas.items() if holder in window.holders}
             self._unreached = {holder: why for holder, why in self._unreached.items() if holder in window.holders}

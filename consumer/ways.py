@@ -44,6 +44,7 @@ def copy_from_arena(arena: ArenaReader, piece: Piece, window: Window) -> int:
 @dataclass
 class _Transfer:
     piece: Piece
+    asked_at: float
     part: Table | None = None
     unfilled: deque[Array] = field(default_factory=deque)
     frames: int = 0
@@ -70,6 +71,9 @@ class Connection:
         self._ids = count()
         self._transfers: dict[int, _Transfer] = {}
         self._heard_at = loop.now
+        self._round_trip_s: float | None = None  # The shortest.
+        self._tick_bytes = 0
+        self.transit_bytes = 0.0  # What came in a round trip, lately.
         self._foreseeable = True  # Whether replies have been as long as expected.
         self.patience_s = FETCH_SILENCE_S
         self.broken = False
@@ -83,7 +87,7 @@ class Connection:
         if not self._transfers:
             self._heard_at = self._loop.now
         fetches = [Fetch.of(next(self._ids), piece.place, piece.rows) for piece in pieces]
-        self._transfers.update({fetch.id: _Transfer(piece) for fetch, piece in zip(fetches, pieces)})
+        self._transfers.update({fetch.id: _Transfer(piece, self._loop.now) for fetch, piece in zip(fetches, pieces)})
         for start in range(0, len(fetches), _FETCHES_IN_A_FRAME):
             self._link.send(self._requests.seal(self._head, encode(fetches[start : start + _FETCHES_IN_A_FRAME])))
         self._gather_if_more_follows()
@@ -95,6 +99,7 @@ class Connection:
         self._link.wake_for(_GATHERED_BYTES if more else 1)
 
     def tick(self) -> None:
+        self.transit_bytes, self._tick_bytes = self._tick_bytes / TICK_S * (self._round_trip_s or 0), 0
         if self.silent_s > TICK_S / 2:  # Whatever went wrong, nothing may stay behind in the kernel.
             self._link.wake_for(1)
 
@@ -113,6 +118,7 @@ class Connection:
                 self.broken = True
                 break
         self._gather_if_more_follows()
+        self._tick_bytes += size
         return size
 
     def _take(self, frame: memoryview) -> bool:
@@ -123,6 +129,8 @@ class Connection:
             return False
         piece = transfer.piece
         if number == 0:
+            waited_s = self._loop.now - transfer.asked_at
+            self._round_trip_s = min(waited_s, self._round_trip_s or waited_s)
             reply = decode_reply(self._replies.open(frame, REPLY_HEAD.size))
             if not reply.layout:
                 self._foreseeable = False

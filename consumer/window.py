@@ -64,6 +64,7 @@ class Window:
         self.together = m.Together(-1)
         self.verdict = Verdict()
         self.block_bytes = BLOCK_BYTES
+        self.transit_bytes = 0.0  # What far links hold, which is fetched on top of what is kept ready.
         self.least_steps = 1  # In a block. The loader sets it, without taking a lock.
         self.finished = 0  # Blocks so far.
         self.progress = 0  # Rises whenever anything moves.
@@ -267,7 +268,8 @@ class Window:
             fit = int(_LONGEST_BLOCK_BYTES / max(1, self._row_bytes * planner.cut.batch))
             most_steps = max(planner.steps_in_a_block(), min(self.least_steps, fit))
             if self._prefetch is None:
-                full = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes >= 2 * self.block_bytes
+                planned_bytes = sum(block.bounds[-1] for block in blocks[1:]) * self._row_bytes
+                full = planned_bytes >= 2 * self.block_bytes + self.transit_bytes
                 if len(blocks) >= (_FEWEST_BLOCKS if full else _MOST_BLOCKS):
                     return
             else:

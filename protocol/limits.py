@@ -43,6 +43,7 @@ BLOCK_BYTES = 8 * MIB  # A loader fetches small steps together, about this much,
 MAX_BLOCK_STEPS = 2_048
 MARK_ROWS = 1_024  # A reader trims what it knows of a lane once that is longer.
 PREFETCH_BYTES = 2 * BLOCK_BYTES  # What is kept ready by default.
+MAX_TRANSIT_BYTES = 256 * MIB  # Fetched on top of that, to fill links with a long round trip.
 PIECE_BYTES = 5 * MIB  # One sealed frame. Fewer calls, each of which waits for the GIL, beat staying in the cache.
 WANTS_IN_A_WINDOW = 8  # How often a reader reports its place while it reads the rows that it has asked for.
 CROWD_PEERS = 64  # With more, a broker gathers its work and its mail, which costs each peer a little delay.

@@ -11,6 +11,7 @@ from typing import Any
 
 import feedline as fl
 from benchmarks import data
+from benchmarks.delay import delayed
 from benchmarks.plan import Settings
 from benchmarks.timing import free_port, paced, rate, summed_rate
 
@@ -30,7 +31,7 @@ def pipeline(work: str, settings: Settings) -> Any:
 
 
 @contextmanager
-def served(work: str, settings: Settings) -> Iterator[str]:
+def served(work: str, settings: Settings, *options: str, port: int | None = None) -> Iterator[str]:
     """Run `feedline serve` with a throwaway key and a stream named "train". Yield its address."""
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "served.py")
@@ -38,9 +39,9 @@ def served(work: str, settings: Settings) -> Iterator[str]:
             f"from {__name__} import Settings, pipeline\ntrain = pipeline({work!r}, {settings!r})\n", encoding="utf-8"
         )
         os.environ["FEEDLINE_KEY_FILE"] = str(Path(folder, "key"))
-        address = f"127.0.0.1:{free_port()}"
+        address = f"127.0.0.1:{port or free_port()}"
         feedline = [sys.executable, "-c", "from feedline.cli import main; main()"]
-        arguments = ["serve", f"{script}:train", "--bind", address, "--workers", str(data.WORKERS)]
+        arguments = ["serve", f"{script}:train", "--bind", address, "--workers", str(data.WORKERS), *options]
         with subprocess.Popen([*feedline, *arguments]) as server:
             try:
                 yield address
@@ -68,6 +69,15 @@ def subscribe(settings: Settings, work: str) -> float:
 def sealed(settings: Settings, work: str) -> float:
     os.environ["FEEDLINE_SHARED_MEMORY"] = "0"
     return subscribe(settings, work)
+
+
+def far(settings: Settings, work: str) -> float:
+    """The trainer is far from both the broker and the producer."""
+    os.environ["FEEDLINE_SHARED_MEMORY"] = "0"
+    control, rows = free_port(), free_port()
+    broker, options = delayed(control), ("--data-port", str(rows), "--advertise", f"127.0.0.1:{delayed(rows)}")
+    with served(work, settings, *options, port=control), subscribed(f"127.0.0.1:{broker}") as batches:
+        return rate(batches, settings)
 
 
 def jobs(settings: Settings, work: str, count: int) -> float:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from benchmarks import data
+from benchmarks.delay import delayed
 from benchmarks.plan import Settings
 from benchmarks.timing import free_port, rate
 
@@ -37,8 +38,9 @@ class Gathered(DataFlow):
         return data.gathered_batches(self.seed)
 
 
-def timed(settings: Settings, make_flow: Callable[[int], DataFlow], senders: int) -> float:
-    address = f"tcp://127.0.0.1:{free_port()}"
+def timed(settings: Settings, make_flow: Callable[[int], DataFlow], senders: int, *, far: bool = False) -> float:
+    port = free_port()
+    address = f"tcp://127.0.0.1:{delayed(port) if far else port}"
 
     def send(sender: int) -> None:
         send_dataflow_zmq(make_flow(sender), address, hwm=QUEUED_BATCHES)
@@ -46,13 +48,17 @@ def timed(settings: Settings, make_flow: Callable[[int], DataFlow], senders: int
     # Forked before this process has a socket. They send until the runner ends them.
     for sender in range(senders):
         multiprocessing.get_context("fork").Process(target=send, args=(sender,), daemon=True).start()
-    receiver = RemoteDataZMQ(address, hwm=QUEUED_BATCHES)
+    receiver = RemoteDataZMQ(f"tcp://127.0.0.1:{port}", hwm=QUEUED_BATCHES)
     receiver.reset_state()
     return rate(receiver, settings)
 
 
 def indexed(settings: Settings, size: str, senders: int) -> float:
     return timed(settings, lambda _: BatchData(Rows(size), data.BATCH_SIZES[size]), senders)
+
+
+def far(settings: Settings, size: str, senders: int) -> float:
+    return timed(settings, lambda _: BatchData(Rows(size), data.BATCH_SIZES[size]), senders, far=True)
 
 
 def gathered(settings: Settings) -> float:
