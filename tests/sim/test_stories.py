@@ -69,6 +69,49 @@ def test_more_ranks_make_no_more_leases(stream):
     assert leases(16) <= 1.25 * leases(1)
 
 
+def steps_in_each(world, job, seconds, times):
+    counts = []
+    for _ in range(times):
+        before = job.ranks[0]._steps
+        world.run_for(seconds)
+        counts.append(job.ranks[0]._steps - before)
+    job.stop()
+    return counts
+
+
+def test_a_job_on_many_shards_keeps_moving_while_their_chunks_grow():
+    stream = Stream("a", (3000,) * 64, ((64, 64, False),), plain=False, known_length=False, row_s=0.0002)
+
+    def story(world):
+        Producer(world, "producer", [stream], 2, GIB)
+        job = steady_job(world, "job", stream, batch=64, step_s=0, prefetch=None)
+        world.run_until(lambda: job.ranks[0]._steps)
+        counts.extend(steps_in_each(world, job, 0.5, 4))
+
+    counts = []
+    in_a_cluster(story)
+    assert min(counts) >= 0.3 * 0.5 * 2 / stream.row_s / 64, counts
+
+
+def test_workers_stay_busy_for_a_trainer_that_is_far_away():
+    stream = Stream("a", (9000,), row_s=0.001)
+
+    def story(world):
+        Producer(world, "producer", [stream], 1, GIB)
+        send = world.network.send
+        world.network.send = lambda sender, receiver, frame: (
+            sender.after(0.15, send, sender, receiver, frame)
+            if isinstance(sender, Rank)
+            else send(sender, receiver, frame)
+        )
+        job = steady_job(world, "job", stream, step_s=0, prefetch=None)
+        counts.extend(steps_in_each(world, job, 3, 2))
+
+    counts = []
+    in_a_cluster(story)
+    assert counts[1] >= 0.9 * 3 / stream.row_s / 20, counts
+
+
 def test_a_wait_gives_its_true_reason():
     stream = Stream("a", (4,), poison=(0, 0, 0, "hangs"))
 

@@ -18,10 +18,11 @@ from faults import indexed_rows, oracle, take
 from namespaces import network, require  # noqa: F401
 
 import feedline as fl
+from feedline.consumer.ways import Connection
 from feedline.protocol.address import Address, bound_address, listen
 from feedline.protocol.keys import Key, create_key, read_key
 from feedline.protocol.limits import MAX_MESSAGE_BYTES, MIB, PROTOCOL_VERSION
-from feedline.protocol.link import PART_BYTES, ControlClient, ControlServer, Loop
+from feedline.protocol.link import PART_BYTES, ControlClient, ControlServer, DataClient, Loop
 from feedline.protocol.memory import allow_many_descriptors
 from feedline.protocol.strangers import MAX_STRANGERS
 
@@ -253,3 +254,18 @@ def test_a_frame_arrives_whole_however_it_falls_into_parts(size):
         ControlClient(loop, bound_address(listener), key, lambda: None).send(frame)
         loop.run()
     assert arrived == [("127.0.0.1", 1, frame)]
+
+
+@pytest.mark.parametrize("sizes", [[MIB], [30 * MIB, *[8] * 7]], ids=["even", "skewed"])
+def test_no_bytes_stay_behind_in_the_kernel(monkeypatch, sizes):
+    """Bytes gather there while more are due. Only rows that are much smaller than their chunk's need the timer."""
+    monkeypatch.setenv("FEEDLINE_SHARED_MEMORY", "0")
+    if len(sizes) == 1:
+        monkeypatch.setattr(Connection, "tick", lambda self: None)
+    gathered, wake_for = [], DataClient.wake_for
+    monkeypatch.setattr(DataClient, "wake_for", lambda self, size: (gathered.append(size), wake_for(self, size)))
+    pipeline = fl.indexed(range(48)).map(lambda row: np.full(sizes[row % len(sizes)], row, np.uint8))
+    for rank in range(2):
+        with fl.load(pipeline, workers=1, rank=rank, world_size=2, timeout=2.5) as loader:
+            assert [int(row[-1]) for row in loader.steps(48)] == [*range(rank, 48, 2)] * 2
+    assert max(gathered) > 1
