@@ -15,6 +15,8 @@ import feedline as fl
 from benchmarks.data import WORKERS
 from benchmarks.wide.cases import Case, cases
 
+TENFOLD = "load, 10× the rows"
+
 
 def steps_a_second(batches: Iterator[Any], seconds: float) -> float:
     """After the first batch and a warm-up. Batches are taken and not read."""
@@ -58,6 +60,7 @@ def awaited(case: Case, seconds: float) -> float:
 
 WAYS: dict[str, Callable[[Case, float], float]] = {
     "load": loaded,
+    TENFOLD: loaded,
     "network": by_network,
     "to torch": lambda case, seconds: loaded(case, seconds, to="torch"),
     "async for": awaited,
@@ -76,11 +79,13 @@ def main(words: tuple[str, ...], rows: int, seconds: float, ways: tuple[str, ...
     """Thousands of samples a second, for the cases whose names hold one of WORDS, or for all."""
     torch.set_num_threads(1)
     chosen = list(ways or WAYS)
-    click.echo(f"| Case | {' | '.join(chosen)} |\n{'|---' * (len(chosen) + 1)}|")
-    for name, make in cases(rows).items():
+    click.echo(f"| Case | {' | '.join(chosen)} |\n|---{'|--:' * len(chosen)}|")
+    for name in cases(rows):
         if not words or any(word in name for word in words):
-            case = make()
-            rates = [WAYS[way](case, seconds) * (case.batch_size or 1) / 1000 for way in chosen]
+            rates = []
+            for way in chosen:
+                case = cases(10 * rows if way == TENFOLD else rows)[name]()
+                rates.append(WAYS[way](case, seconds) * (case.batch_size or 1) / 1000)
             click.echo(f"| {name} | {' | '.join(f'{rate:,.0f}' if rate >= 100 else f'{rate:.3g}' for rate in rates)} |")
 
 
