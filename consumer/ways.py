@@ -6,7 +6,8 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate, count
+from itertools import count
+from operator import attrgetter
 from os import urandom
 
 from feedline.consumer.window import Piece, Window
@@ -49,12 +50,9 @@ class _Transfer:
     unfilled: deque[Array] = field(default_factory=deque)
     frames: int = 0
 
-    @property
-    def owed_bytes(self) -> int:
-        """An estimate, until its first frame has come."""
-        extent = self.piece.chunk.extent
-        share = self.piece.place.size * len(self.piece.rows) // (extent.stop - extent.start)
-        return sum(map(len, self.unfilled)) if self.part else share
+    def __post_init__(self) -> None:
+        extent = self.piece.chunk.extent  # Until the first frame has come, rows are taken to be of one size.
+        self.owed_bytes = self.piece.place.size * len(self.piece.rows) // (extent.stop - extent.start)
 
 
 class Connection:
@@ -94,8 +92,8 @@ class Connection:
 
     def _gather_if_more_follows(self) -> None:
         """Only while later bytes are sure to push the next frame's last ones through."""
-        owed = accumulate(transfer.owed_bytes for transfer in self._transfers.values() if transfer.piece.wanted)
-        more = self._foreseeable and any(size > PIECE_BYTES + 2 * _GATHERED_BYTES for size in owed)
+        owed = sum(map(attrgetter("owed_bytes"), self._transfers.values()))
+        more = self._foreseeable and owed > PIECE_BYTES + 2 * _GATHERED_BYTES
         self._link.wake_for(_GATHERED_BYTES if more else 1)
 
     def tick(self) -> None:
@@ -139,8 +137,8 @@ class Connection:
             layout = decode_layout(reply.layout)
             if layout.rows != len(piece.rows) or sum(buffer.nbytes for buffer in layout.buffers()) > piece.place.size:
                 raise ProtocolError("a reply doesn't match its fetch")
-            expected, transfer.part = transfer.owed_bytes, piece.filling.gather.reserve(piece.span.at, layout)
-            self._foreseeable &= transfer.part.nbytes > 0.8 * expected - KIB
+            transfer.part = piece.filling.gather.reserve(piece.span.at, layout)
+            self._foreseeable &= transfer.part.nbytes > 0.8 * transfer.owed_bytes - KIB
             inline, pieces = split_buffers(list(map(bytes_of, transfer.part.buffers())))
             if list(map(len, inline)) != list(map(len, reply.inline)):
                 raise ProtocolError("a reply doesn't match its layout")
@@ -153,6 +151,7 @@ class Connection:
         else:
             raise ProtocolError("a frame is missing")
         if transfer.unfilled or transfer.part is None:
+            transfer.owed_bytes = sum(map(len, transfer.unfilled))
             return False
         check_shapes(transfer.part)
         del self._transfers[fetch]

@@ -38,13 +38,13 @@ from feedline.protocol.seal import (
 
 log = logging.getLogger("feedline")
 PING = b"ping"  # From a holder to the relay, which sends it back.
-_FRAMES_AHEAD = 3
+_BYTES_AHEAD = 2 * PIECE_BYTES + 1
 
 
 @dataclass(eq=False)
 class _Backlog:
     replies: deque[Iterator[Array]] = field(default_factory=deque)
-    unsent: int = 0  # Frames that ZeroMQ still holds.
+    unsent: int = 0  # Bytes that ZeroMQ still holds.
 
 
 class Holder:
@@ -59,7 +59,7 @@ class Holder:
         self._arena = ArenaReader(arena_fd)
         self._pool = BufferPool()
         self._backlogs: dict[bytes, _Backlog] = {}  # By reader.
-        self._sent: deque[tuple[bytes, _Backlog]] = deque()
+        self._sent: deque[tuple[bytes, _Backlog, int]] = deque()
         self._seals = lru_cache(maxsize=256)(lambda way, salt: Seal(key, way, holder, salt))
         self._reachable = threading.Event()
 
@@ -117,7 +117,7 @@ class Holder:
     def _send(self, route: bytes, backlog: _Backlog) -> None:
         """Only a few frames are sealed ahead of the socket, so that a slow or frozen reader costs little memory."""
         assert self._link
-        while backlog.replies and backlog.unsent < _FRAMES_AHEAD:
+        while backlog.replies and backlog.unsent < _BYTES_AHEAD:
             try:
                 frame = next(backlog.replies[0], None)
             except ProtocolError as error:
@@ -128,21 +128,21 @@ class Holder:
             elif not self._link.send(route, frame):
                 backlog.replies.clear()
             elif len(frame) > INLINE_BYTES:
-                backlog.unsent += 1
-                weakref.finalize(frame, self._on_sent, route, backlog).atexit = False
+                backlog.unsent += len(frame)
+                weakref.finalize(frame, self._on_sent, route, backlog, len(frame)).atexit = False
                 del frame
         if not backlog.replies and not backlog.unsent:
             self._backlogs.pop(route, None)
 
-    def _on_sent(self, route: bytes, backlog: _Backlog) -> None:
+    def _on_sent(self, route: bytes, backlog: _Backlog, size: int) -> None:
         """On whichever thread lets go of a frame."""
-        self._sent.append((route, backlog))
+        self._sent.append((route, backlog, size))
         self._loop.wake()
 
     def _send_more(self) -> None:
         while self._sent:
-            route, backlog = self._sent.popleft()
-            backlog.unsent -= 1
+            route, backlog, size = self._sent.popleft()
+            backlog.unsent -= size
             self._send(route, backlog)
 
     def _frames(self, fetch: Fetch, seal: Seal) -> Iterator[Array]:
