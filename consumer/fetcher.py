@@ -14,8 +14,8 @@ from typing import Any
 from feedline.consumer.live_window import LiveWindow
 from feedline.consumer.meter import Meter, Progress
 from feedline.consumer.pace import Pace
+from feedline.consumer.pieces import Piece
 from feedline.consumer.ways import Connection, copy_from_arena
-from feedline.consumer.window import Piece
 from feedline.protocol.address import Address
 from feedline.protocol.arena import ArenaReader, attach
 from feedline.protocol.buffers import BufferPool

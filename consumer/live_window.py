@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.consumer.live_plan import LiveBlock, LivePlanner, Tally
-from feedline.consumer.window import Piece, Window
+from feedline.consumer.pieces import Piece
+from feedline.consumer.window import Window
 from feedline.protocol import messages as m
 from feedline.protocol.cut import Cut
 from feedline.protocol.order import Cursor

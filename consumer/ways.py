@@ -10,7 +10,8 @@ from itertools import count
 from operator import attrgetter
 from os import urandom
 
-from feedline.consumer.window import Piece, Window
+from feedline.consumer.pieces import Piece
+from feedline.consumer.window import Window
 from feedline.protocol.address import Address
 from feedline.protocol.arena import ArenaReader
 from feedline.protocol.chunk import check_shapes, decode_layout

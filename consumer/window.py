@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from feedline.consumer.pieces import Filling, Piece, start_of
 from feedline.protocol import messages as m
 from feedline.protocol.cut import Cut
 from feedline.protocol.errors import FeedlineError, Mismatch
@@ -16,38 +16,13 @@ from feedline.protocol.gather import Gather
 from feedline.protocol.gauges import Verdict
 from feedline.protocol.limits import BLOCK_BYTES, EPOCHS_AHEAD, MAX_RANGES, MIB, WANTS_IN_A_WINDOW, WITNESSED_LANES
 from feedline.protocol.order import Cursor, Extent, LaneId, params_id
-from feedline.protocol.plan import Block, Planner, Span, contradicts, unrepeatable, within_chunk
+from feedline.protocol.plan import Block, Planner, contradicts, unrepeatable
 from feedline.protocol.stream import StreamInfo
-from feedline.protocol.table import Allocator, Selection, Table
+from feedline.protocol.table import Allocator, Table
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 32  # The one in use is among them.
 _LONGEST_BLOCK_BYTES = 48 * MIB  # However many steps `least_steps` asks for.
 _AboutRows = m.HolderAt | m.HolderGone | m.Offer | m.Gone
-
-
-@dataclass(eq=False)
-class Filling:
-    """A block whose rows are being fetched."""
-
-    block: Block
-    gather: Gather
-    waiting: list[Span]
-    flying: dict[Piece, None] = field(default_factory=dict)
-
-
-@dataclass(eq=False, slots=True)
-class Piece:
-    """The part of a span that lies in one chunk."""
-
-    filling: Filling
-    span: Span
-    chunk: m.Chunk
-    place: m.Place
-    rows: Selection  # Counted from the chunk's start.
-
-    @property
-    def wanted(self) -> bool:
-        return self in self.filling.flying
 
 
 class Window:
@@ -200,7 +175,7 @@ class Window:
         chunks = self._chunks.setdefault(lane, [])
         for old in [old for old in chunks if old.extent.start < extent.reach and extent.start < old.extent.reach]:
             self._forget(old)
-        index = bisect_right(chunks, extent.start, key=_start)
+        index = bisect_right(chunks, extent.start, key=start_of)
         chunks.insert(index, chunk)
         if chunk.place:
             self._row_bytes = chunk.place.size / (extent.stop - extent.start)
@@ -250,11 +225,8 @@ class Window:
             self._moved |= block.last
             self._epoch = block.start.epoch + block.last
         self._plan()
-        pieces: list[Piece] = []
-        for filling in self._filling:
-            spans, filling.waiting = filling.waiting, []
-            for span in spans:
-                self._split(filling, span, pieces)
+        waiting = (filling for filling in self._filling if filling.waiting)
+        pieces = [piece for filling in waiting for piece in filling.launch(self._chunks, self.holders)]
         self._finish()
         return pieces
 
@@ -286,24 +258,6 @@ class Window:
             )
             self._untold_rows += sum(block.step_rows)
             self._moved |= block.last or planner.stopped
-
-    def _split(self, filling: Filling, span: Span, pieces: list[Piece]) -> None:
-        chunks, done = self._chunks.get(span.lane, []), 0
-        for chunk in chunks[max(0, bisect_right(chunks, span.rows[0], key=_start) - 1) :]:
-            if chunk.extent.start > span.rows[-1]:
-                break
-            before, rows = within_chunk(span.rows, chunk.extent)
-            if len(rows) and chunk.place and chunk.place.holder in self.holders:
-                if before > done:
-                    filling.waiting.append(Span(span.lane, span.rows[done:before], span.at + done))
-                done = before + len(rows)
-                piece = Piece(
-                    filling, Span(span.lane, span.rows[before:done], span.at + before), chunk, chunk.place, rows
-                )
-                filling.flying[piece] = None
-                pieces.append(piece)
-        if done < len(span.rows):
-            filling.waiting.append(Span(span.lane, span.rows[done:], span.at + done))
 
     def fetched(self, piece: Piece, part: Table) -> None:
         if piece.wanted:
@@ -398,10 +352,6 @@ class Window:
         if self._blocked:
             add(self._blocked[0], self._blocked[1], self._blocked[1] + 1)
         return ranges
-
-
-def _start(chunk: m.Chunk) -> int:
-    return chunk.extent.start
 
 
 def _end_of(extent: Extent) -> Extent:
