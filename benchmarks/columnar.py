@@ -13,7 +13,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ import psutil
 
 from benchmarks.data import WORKERS
 from benchmarks.plan import Settings
-from benchmarks.systems.reader_loaders import dataloader_batches, feedline_batches
+from benchmarks.systems.reader_loaders import dataloader_batches, feedline_batches, memory_mib
 from benchmarks.timing import rate
 
 BATCH_SIZE = 256
@@ -207,16 +207,6 @@ def time_dataloader(kind: str, path: str, settings: Settings, workers: int) -> d
             results[f"DataLoader {name}"] = timed(batches, time.perf_counter() - reading_s, settings)
             results[f"DataLoader {name}"]["rows"] = len(dataset(columns))
     return results
-
-
-def memory_mib(root: psutil.Process) -> float:
-    """What a family of processes holds, shared memory included. Mapped files are cache, and do not count."""
-    total = 0
-    with suppress(psutil.Error, OSError):
-        for process in (root, *root.children(recursive=True)):
-            for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
-                total += int(line.split()[1]) if line.startswith(("Pss_Anon", "Pss_Shmem")) else 0
-    return total / 1024
 
 
 def measure(system: str, kind: str, path: Path, seconds: float, workers: int) -> dict[str, Any]:

@@ -129,7 +129,7 @@ def compare(name: str, megabytes: int, options: argparse.Namespace) -> str:
             if outcome.rate is None:
                 return f"| {name} | {megabytes:,} MB | {system.name}: {outcome.skipped or outcome.failed} |"
             rates[system.name].append(outcome.rate)
-            memory[system.name] = int(Path(folder, MEMORY_FILE).read_text()) / MEGABYTE
+            memory[system.name] = float(Path(folder, MEMORY_FILE).read_text())
     ours, theirs = map(statistics.median, rates.values())
     return (
         f"| {name} | {megabytes:,} MB | {ours:,.0f} | {case.peer} | {theirs:,.0f} | {ours / theirs:.1f} "
@@ -146,7 +146,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="the median of so many is shown")
     parser.add_argument("--tensorflow-python", default=sys.executable, help="a Python that has TensorFlow and psutil")
     options = parser.parse_args()
-    print("| Case | Input | Feedline, samples/s | Peer | Samples/s | Ratio | Feedline, MB | Peer, MB |")
+    print("| Case | Input | Feedline, samples/s | Peer | Samples/s | Ratio | Feedline, MiB | Peer, MiB |")
     print("|---|--:|--:|---|--:|--:|--:|--:|")
     for name in options.only:
         for megabytes in options.megabytes:

@@ -6,7 +6,7 @@ With no `workers`, a pipeline is iterated and a DataLoader runs in this process.
 
 import glob
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +53,21 @@ def dataloader_batches(dataset: Any, workers: int, **options: Any) -> Iterator[A
     yield from epochs(dataset, workers, persistent_workers=True, **options)
 
 
+def memory_mib(root: psutil.Process) -> float:
+    """What a family of processes holds, shared memory included. Mapped files are cache, and do not count."""
+    total = 0
+    with suppress(psutil.Error, OSError):
+        for process in (root, *root.children(recursive=True)):
+            for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
+                total += int(line.split()[1]) if line.startswith(("Pss_Anon", "Pss_Shmem")) else 0
+    return total / 1024
+
+
 def timed(batches: Any, settings: Settings, folder: str) -> float:
-    """The rate. The memory of all processes at the end, with shared pages counted once, goes to a file."""
+    """The rate. The memory of all processes at the end goes to a file."""
     with closing(batches):
         result = rate(map(numbers, batches), settings)
-        me = psutil.Process()
-        memory = sum(process.memory_full_info().pss for process in [me, *me.children(recursive=True)])
-    Path(folder, MEMORY_FILE).write_text(str(memory))
+        Path(folder, MEMORY_FILE).write_text(str(memory_mib(psutil.Process())))
     return result
 
 

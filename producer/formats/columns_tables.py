@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 SAMPLE_BYTES = 32 << 20  # Of parsed rows, from which a stream takes its types.
 # A stream cuts files into shards, where the format allows: one for each task, but between these sizes.
-SMALLEST_SHARD_BYTES, SHARD_BYTES = 4 << 20, 128 << 20
+SMALLEST_SHARD_BYTES, SHARD_BYTES = 12 << 20, 128 << 20
 BATCH_BYTES = 32 << 20  # Of strings and lists in a scratch file. A read makes a call for each batch that it touches.
 
 

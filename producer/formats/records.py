@@ -18,8 +18,7 @@ from feedline.producer.reader import Reader
 from feedline.producer.sources import indexed
 from feedline.protocol.errors import whole_number
 
-# Rows are quickest to pick from a mapping, but its pages count as the worker's memory and it holds a descriptor.
-MAX_MAPPED_BYTES, MAX_MAPPED_FILES = 256 << 20, 32
+MAX_MAPPED_FILES = 64  # Rows are quickest to pick from a mapping, but each one holds a descriptor.
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -42,7 +41,6 @@ class Records(Reader):
         self.firsts = np.cumsum([0] + [part.rows for part in parts])
         self.packed = {part.path for part in parts if not is_plain(part.path)}  # Too slow to read out of order.
         self.scratch = Scratch(sorted(self.packed), "records")
-        self.small = len(self) * self.size <= MAX_MAPPED_BYTES and len(parts) <= MAX_MAPPED_FILES
         self._mappings: dict[int, mmap.mmap] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,7 +68,7 @@ class Records(Reader):
             descriptor = file.fileno()
             if places[-1] - places[0] + 1 == len(places) and (np.diff(wanted) == 1).all():
                 _fill(rows[places[0] : places[-1] + 1], descriptor, start + int(wanted[0]) * size)
-            elif self.small and os.fstat(descriptor).st_size >= start + count * size:  # Or a read would be a SIGBUS.
+            elif number < MAX_MAPPED_FILES and os.fstat(descriptor).st_size >= start + count * size:  # Else SIGBUS.
                 if number not in self._mappings:
                     self._mappings[number] = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
                 stored = np.ndarray((count, size), np.uint8, self._mappings[number], start)

@@ -162,7 +162,7 @@ SAVED_AS = {
     "CRLF and a byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.strip(),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "semicolons": SEMICOLONS,
     "tabs": SEMICOLONS.replace(";", "\t"),
     "separator line": "sep=;\n" + SEMICOLONS,
@@ -220,7 +220,7 @@ def test_an_ambiguous_csv_says_so_and_has_a_way_out(saved, contents, cause, opti
     [
         ("", {}, "table' is empty"),
         ('a,b\n"1\n1",2\n' + "x,4\n" * 30 + "5\n", {}, r"line 34 of .*table' has 1 field\(s\), not 2"),
-        (gzip.compress(CLEAN.encode())[:-9], {}, "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "cut short"),
         ("a\n1\n300\n", {"types": {"a": "uint8"}}, "row 2 .*'300'.*as uint8"),
         ("a,b\nx,1\ny,2\nTotal,3\n", {}, "totals"),
         (CLEAN, {"types": {"cost": float}}, "no column 'cost'"),
