@@ -12,6 +12,7 @@ from feedline.protocol.extras import need
 
 if TYPE_CHECKING:
     from feedline.consumer.loader import Loader
+    from feedline.consumer.passes import Passes
 
     DataAdapter = object
 else:
@@ -26,8 +27,8 @@ class KerasInput(DataAdapter):
 
     batch_size = has_partial_batch = partial_batch_size = None
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+    def __init__(self, loader: Loader, passes: Passes) -> None:
+        self._loader, self._passes = loader, passes
         self._class_weight: dict[int, float] | None = None
         self._counts_steps = False  # Whether Keras ends its epochs by a number of steps that it was given.
         self._began_at: dict[str, Any] | None = None  # Of the batches that Keras is reading, until its epoch ends.
@@ -38,7 +39,8 @@ class KerasInput(DataAdapter):
         if caller and caller.f_code.co_name == "__init__":  # It hands these to its own adapters only.
             self._class_weight = caller.f_locals["class_weight"]
             self._counts_steps, self._began_at = bool(caller.f_locals["self"].steps_per_epoch), None
-            self._loader._return_unread()
+            if self._passes.trained_up_to:  # An earlier call left batches that it had taken and not trained on.
+                self._loader.load_state_dict(self._loader.state_dict())
         try:
             return None if self._counts_steps else len(self._loader)
         except TypeError:
@@ -58,12 +60,12 @@ class KerasInput(DataAdapter):
     def _batches(self, held: int = 0) -> Iterator[Any]:
         """One of Keras's epochs, or all of them if it counts steps. It takes `held` batches at a time, a step early."""
         loader = self._loader
-        self._began_at = loader._state_now()
+        self._began_at = self._passes.state_now()
         batches = loader.steps() if self._counts_steps else self._rest_of_an_epoch()
         while True:
-            before = loader._state_now() if held else None
+            before = self._passes.state_now() if held else None
             group = list(islice(batches, held or 1))
-            loader._trained_up_to = before if group else None
+            self._passes.trained_up_to = before if group else None
             if not group:
                 return
             yield from map(self._weighted, group)
@@ -75,7 +77,7 @@ class KerasInput(DataAdapter):
             epoch, handed = loader.epoch, False
             for batch in loader:
                 handed = True
-                loader._leave_a_finished_epoch()
+                self._passes.leave_a_finished_epoch()
                 yield batch
             if handed:
                 return
@@ -102,11 +104,12 @@ class KerasInput(DataAdapter):
 
     def get_tf_dataset(self) -> Any:
         tf, loader = need("tensorflow"), self._loader
-        state = loader._state_now()
+        state = self._passes.state_now()
         first = list(map(self._weighted, loader.steps(_BATCHES_FOR_A_SIGNATURE)))
         loader.load_state_dict(state)
         signature = _utils.get_tensor_spec(first)
-        padded = loader._info.pad is not None or any(part.label.startswith("bucket") for part in loader._info.parts)
+        info = self._passes.connection.info
+        padded = info.pad is not None or any(part.label.startswith("bucket") for part in info.parts)
         if padded:  # The first batches may be equally wide by chance.
             signature = _keras.tree.map_structure(lambda spec: _any_width(tf, spec), signature)
         options = tf.data.Options()

@@ -6,7 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from feedline.consumer.adapters.callers import calling_method
-from feedline.consumer.passes import Pass
+from feedline.consumer.passes import Pass, Passes
 
 if TYPE_CHECKING:
     from feedline.consumer.loader import Loader
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 _PACKAGES = ("lightning", "pytorch_lightning")
 
 
-def pass_for_the_caller(loader: Loader) -> Pass:
+def pass_for_the_caller(loader: Loader, passes: Passes) -> Pass:
     fetcher = calling_method(_PACKAGES, "_PrefetchDataFetcher")
     if fetcher is None:
-        return Pass(loader)
+        return Pass(passes)
     if (fit := calling_method(_PACKAGES, "_FitLoop")) and fit.f_code.co_name == "setup_data":
         _finish_resuming(loader, fit.f_locals["self"])
-    return _ReadAheadPass(loader, fetcher.f_locals["self"])
+    return _ReadAheadPass(passes, fetcher.f_locals["self"])
 
 
 def _finish_resuming(loader: Loader, fit_loop: Any) -> None:
@@ -34,14 +34,14 @@ def _finish_resuming(loader: Loader, fit_loop: Any) -> None:
 
 
 class _ReadAheadPass(Pass):
-    def __init__(self, loader: Loader, fetcher: Any) -> None:
-        super().__init__(loader)
+    def __init__(self, passes: Passes, fetcher: Any) -> None:
+        super().__init__(passes)
         self._fetcher = weakref.proxy(fetcher)  # It learns the length only after `iter`.
 
     def __next__(self) -> Any:
         if self._fetcher.length is not None:
             return super().__next__()
-        before = self._loader._state_now()
+        before = self._passes.state_now()
         batch = super().__next__()
-        self._loader._trained_up_to = before
+        self._passes.trained_up_to = before
         return batch

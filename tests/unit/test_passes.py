@@ -229,11 +229,11 @@ def test_to_torch_and_stats(new):
 def test_a_signal_handler_may_save_or_raise_at_any_moment(new):
     loader, rows, saved = new(batch_size=1), [], []
     len(loader)
-    busy = False
+    busy, modules = False, [f"feedline.consumer.{name}" for name in ("loader", "connection", "passes", "position")]
 
     def handler(_, frame):
         nonlocal busy
-        if not busy and frame.f_globals.get("__name__") in ("feedline.consumer.loader", "feedline.consumer.position"):
+        if not busy and frame.f_globals.get("__name__") in modules:
             busy = True
             state = loader.state_dict()
             cursor = checkpoint.parsed(state).cursor
