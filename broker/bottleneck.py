@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from feedline.protocol.gauges import Verdict
-from feedline.protocol.text import show_bytes
+from feedline.protocol.text import counted, show_bytes
 
 _WAITS = 0.05  # A job that waits for less of its time is fed.
 _BUSY = 0.75  # Workers that are busier than this have nothing to spare.
@@ -45,10 +45,6 @@ class Appetite:
         return self.waiting < _WAITS
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def judge(job: Appetite, supply: Supply | None, shards: int | None) -> Verdict:
     """`supply` is None for a stream that writers push. `shards` is how many can be read at once, if that is bounded."""
     if job.fed:
@@ -73,16 +69,16 @@ def judge(job: Appetite, supply: Supply | None, shards: int | None) -> Verdict:
     if shards is not None and shards <= supply.workers and supply.busy > _BUSY * shards:
         return Verdict(
             "shards",
-            f"open shards are the limit: {shards} at a time, for {_count(supply.workers, 'worker')}; {about} "
+            f"open shards are the limit: {shards} at a time, for {counted(supply.workers, 'worker')}; {about} "
             f"{math.ceil(supply.busy * growth / _AIM)} would do, with a worker each: "
             "raise parallel=, or split the data",
         )
     if _saturated(supply):
         more = max(1, supply.workers_for(growth) - supply.workers)
-        cure = f"{about} {_count(more, 'more worker')} would do"
+        cure = f"{about} {counted(more, 'more worker')} would do"
         if shards is not None and supply.workers < shards < supply.busy * growth / _AIM:
             more = shards - supply.workers
-            cure = f"{_count(more, 'more worker')} would help, and after that more open shards"
+            cure = f"{counted(more, 'more worker')} would help, and after that more open shards"
         if supply.queued > 0.25:
             cure += f", on other cores: these wait for one {supply.queued:.0%} of the time"
         return Verdict("producers", f"producers are the limit{where}; {cure}", more)

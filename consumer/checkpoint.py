@@ -13,8 +13,10 @@ from feedline.protocol.errors import Mismatch, UsageError
 from feedline.protocol.limits import MAX_PARAMS_BYTES
 from feedline.protocol.order import Count, Cursor
 from feedline.protocol.stream import StreamInfo
+from feedline.protocol.text import a_type
 
 STATE_FORMAT = 1
+_ANEW = "Undo that edit, or leave the state out and call set_epoch to begin at an epoch's start."
 
 
 class State(Struct, frozen=True):
@@ -50,12 +52,12 @@ def parsed(state: object) -> State:
 
 
 def check_fits(state: State, info: StreamInfo) -> None:
-    for then, now in zip_longest(state.order, order_of(info), fillvalue=("nothing", "")):
+    for then, now in zip_longest(state.order, order_of(info), fillvalue=("no further step", "")):
         if then[0] != now[0]:
-            raise Mismatch(f"the state was saved from a pipeline with {then[0]}, where this one has {now[0]}")
+            raise Mismatch(f"the state was saved from a pipeline with {then[0]}, where this one has {now[0]}. {_ANEW}")
         if then[1] != now[1] and state.python == info.python:
             raise Mismatch(
-                f"the code or data of {now[0]} has changed since the state was saved, so its rows may differ"
+                f"the code or data of {now[0]} has changed since the state was saved, so its rows may differ. " + _ANEW
             )
     cursor, order = state.cursor, info.order
     if info.live and len(cursor.open) <= 1:
@@ -74,7 +76,7 @@ def encoded_params(params: dict[str, Any]) -> str:
     def plain_value(value: Any) -> Any:
         if hasattr(value, "tolist"):
             return value.tolist()
-        raise TypeError(f"a {type(value).__name__} isn't plain data")
+        raise TypeError(f"{a_type(value)} isn't plain data")
 
     try:
         text = json.dumps(params, sort_keys=True, separators=(",", ":"), default=plain_value)

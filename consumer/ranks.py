@@ -47,6 +47,11 @@ def ranks_expected() -> bool:
     return (launched_ranks() or (0, 1))[1] > 1 or os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1")
 
 
+def check_rank(rank: int, size: int) -> None:
+    if rank >= size:
+        raise UsageError(f"rank must be below world_size, but it is {rank} of {size}")
+
+
 def find_ranks(rank: int | None, size: int | None) -> Ranks:
     if size == 1 and rank is None:
         rank = 0
@@ -58,8 +63,7 @@ def find_ranks(rank: int | None, size: int | None) -> Ranks:
             raise UsageError(f"pass {missing}= as well: neither torch.distributed nor a launcher gives one")
         found = found or (0, 1)
         rank, size = found[0] if rank is None else rank, found[1] if size is None else size
-    if rank >= size:
-        raise UsageError(f"rank must be below world_size, but it is {rank} of {size}")
+    check_rank(rank, size)
     return Ranks(rank, size, True, min(size, _on_this_host(size))) if detected and size > 1 else Ranks(rank, size)
 
 

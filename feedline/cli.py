@@ -26,7 +26,6 @@ from feedline.protocol.text import parse_bytes, plain
 from feedline.store_command import remove, store_options
 
 log = logging.getLogger("feedline")
-_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class _Commands(click.Group):
@@ -51,7 +50,7 @@ for _command in (looking_commands.status, looking_commands.inspect, looking_comm
     main.add_command(_command)
 
 
-def _all_of(*decorators: _Decorator) -> _Decorator:
+def _all_of(*decorators: options.Decorator) -> options.Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -75,7 +74,6 @@ _log_format = click.option(
     callback=_log_as,
     expose_value=False,
 )
-_port = click.IntRange(0, 65535)
 _bind = click.option(
     "--bind", default=f"{LOCAL}:{DEFAULT_PORT}", metavar="HOST:PORT", help="0.0.0.0 admits other hosts."
 )
@@ -98,9 +96,7 @@ _producing = _all_of(
     click.option(
         "--advertise", metavar="HOST[:PORT]", help="Where trainers reach this producer, if not where the broker does."
     ),
-    click.option(
-        "--data-port", type=_port, default=0, show_default="any", help="The port that trainers fetch rows from."
-    ),
+    options.port("--data-port", "The port that trainers fetch rows from."),
 )
 
 
@@ -120,7 +116,7 @@ def _brokers_key() -> keys.Key:
 
 @main.command()
 @_bind
-@click.option("--data-port", type=_port, default=0, show_default="any", help="The port for rows that are relayed.")
+@options.port("--data-port", "The port for rows that are relayed.")
 @_metrics
 @_log_format
 @store_options

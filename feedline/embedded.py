@@ -15,10 +15,10 @@ from feedline.consumer.ranks import Ranks, ranks_expected
 from feedline.in_process import InProcessFeed
 from feedline.meeting import Meeting, RollCall
 from feedline.private_cluster import PrivateCluster
-from feedline.producer.pipeline import Pipeline
+from feedline.producer.pipeline import Pipeline, checked_pipeline
 from feedline.producer.worker import PRIVATE_STREAM
 from feedline.protocol.address import LOCAL, Address, bound_address, listen, process_name
-from feedline.protocol.errors import UsageError, whole_number
+from feedline.protocol.errors import whole_number
 from feedline.protocol.keys import Key, random_id
 from feedline.protocol.messages import ReaderHello
 
@@ -30,8 +30,7 @@ def load(pipeline: Pipeline, *, workers: int | None = None, **options: Any) -> L
 
     Under a launcher, the ranks of one host share those workers. The options are those of `subscribe`.
     """
-    if not isinstance(pipeline, Pipeline):
-        raise UsageError(f"load needs a pipeline, not {type(pipeline).__name__}. Wrap a data set in fl.indexed(...).")
+    checked_pipeline("load's argument", pipeline)
     checked, count = Options.of(options), None if workers is None else whole_number("workers", workers, 0, 4096)
     with ExitStack() as owned:
         service = owned.enter_context(closing(_Service(pipeline, count, checked)))

@@ -12,7 +12,7 @@ from feedline.embedded import load
 from feedline.producer.formats.export import FORMATS, MAX_SHARDS, claimed, write_shards
 from feedline.producer.formats.paths import is_url
 from feedline.producer.live import is_endless
-from feedline.producer.pipeline import Pipeline
+from feedline.producer.pipeline import Pipeline, checked_pipeline
 from feedline.protocol.errors import UsageError, whole_number
 
 
@@ -30,8 +30,7 @@ def export(
     `workers` processes make and encode the samples. Without `shards`, each shard takes about 128 MiB. The shards appear
     only once all are whole. A folder that isn't empty is refused. With `overwrite`, an earlier export is replaced.
     """
-    if not isinstance(pipeline, Pipeline):
-        raise UsageError(f"export takes a pipeline, not a {type(pipeline).__name__}. Wrap a dataset in fl.indexed.")
+    checked_pipeline("export's first argument", pipeline)
     if pipeline.whole:
         raise UsageError("export writes samples, and this pipeline makes whole batches. End it before batch or bucket.")
     if is_endless(pipeline.node) and pipeline.order.length is None:

@@ -15,7 +15,7 @@ from feedline.protocol import keys
 from feedline.protocol.address import broker_address, process_name
 from feedline.protocol.client import ask
 from feedline.protocol.messages import AskStatus, Status
-from feedline.protocol.text import plain, show_bytes
+from feedline.protocol.text import counted, plain, show_bytes
 from feedline.protocol.uplink import Wait
 
 
@@ -23,7 +23,7 @@ from feedline.protocol.uplink import Wait
 @options.broker
 @options.as_json
 @click.option("--watch", is_flag=True, help="Refresh every second.")
-@click.option("--timeout", type=options.seconds, default=5.0, metavar="SECONDS", help="For the broker's answer.")
+@options.timeout(5.0, "For the broker's answer.")
 def status(broker: str | None, as_json: bool, watch: bool, timeout: float) -> None:
     """Show jobs and what limits each, streams, producers and recent errors."""
     from feedline import status as view
@@ -64,7 +64,7 @@ def inspect(target: str, rows: int, seconds: float, images: Path | None) -> None
     click.echo(plain(description, keep="\n"))
     if images:
         drawn = contact_sheet.draw(inspection.first_rows(pipeline, contact_sheet.TILES), images)
-        click.echo(f"\nDrew {drawn} pictures in {plain(images)}.")
+        click.echo(f"\nDrew {counted(drawn, 'picture')} in {plain(images)}.")
     rows_per_s, steps = inspection.timing(pipeline, seconds)
     click.echo(f"\nOne worker makes about {rows_per_s:,.{0 if rows_per_s > 10 else 2}f} rows/s.")
     for step, share in steps.items():
@@ -72,7 +72,7 @@ def inspect(target: str, rows: int, seconds: float, images: Path | None) -> None
     if pipeline.info(name).live:
         click.echo("\nIt is live, so its rows aren't meant to repeat.")
     elif (row := inspection.first_difference(target, rows)) is None:
-        click.echo(f"\nIt repeats: two new processes gave the same {description.rows_seen} rows.")
+        click.echo(f"\nIt repeats: two new processes gave the same {counted(description.rows_seen, 'row')}.")
     else:
         raise click.ClickException(
             f"it doesn't repeat: two new processes differ at row {row}. Draw random numbers from fl.context().rng, "
@@ -86,7 +86,7 @@ def inspect(target: str, rows: int, seconds: float, images: Path | None) -> None
 @options.as_json
 @click.option("--seconds", type=options.seconds, default=10.0, metavar="SECONDS", help="How long to read.")
 @click.option("--batch-size", type=click.IntRange(1), help="[default: the pipeline's]")
-@click.option("--timeout", type=options.seconds, default=60.0, metavar="SECONDS", help="For a wait with no progress.")
+@options.timeout(60.0, "For a wait with no progress.")
 def bench(stream: str, broker: str | None, as_json: bool, seconds: float, **reading: Any) -> None:
     """Read a stream as fast as it comes, and report the rate and what limits it."""
     from feedline.consumer.subscribe import subscribe

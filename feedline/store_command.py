@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from feedline import options
 from feedline.broker.online.service import StoreSettings
 from feedline.protocol.endpoint import Remover
 from feedline.protocol.text import parse_bytes, plain
@@ -23,9 +24,7 @@ def store_options(command: Callable[..., Any]) -> Callable[..., Any]:
         help="Where pushed streams, tables and variables are kept. [default: the user's state folder]",
     )
     @click.option("--store-memory", metavar="SIZE", help="For all of those together. [default: half of the memory]")
-    @click.option(
-        "--store-port", type=click.IntRange(0, 65535), default=0, show_default="any", help="The port that they use."
-    )
+    @options.port("--store-port", "The port that they use.")
     @wraps(command)
     def with_store(state: Path | None, store_memory: str | None, store_port: int, **others: Any) -> Any:
         memory_bytes = None if store_memory is None else parse_bytes(store_memory)
@@ -36,10 +35,8 @@ def store_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @click.command()
 @click.argument("name")
-@click.option("--broker", metavar="HOST:PORT", help="[default: FEEDLINE_BROKER, else this machine]")
-@click.option(
-    "--timeout", type=click.FloatRange(0, min_open=True), default=30.0, help="Seconds to wait for the broker."
-)
+@options.broker
+@options.timeout(30.0, "For the broker's answer.")
 def remove(name: str, broker: str | None, timeout: float) -> None:
     """Delete a pushed stream, a table or a variable, from the broker's memory and from its disk."""
     Remover(name, broker, timeout).close()

@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline.protocol.errors import UsageError
 from feedline.protocol.limits import MAX_NESTING
+from feedline.protocol.text import a_type
 from feedline.protocol.values import checked_key
+
+
+def is_torch(value: Any, cls: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), cls, ()))
+
+
+def has_rows(value: Any) -> bool:
+    return hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__") and not isinstance(value, str)
+
+
+def source_for(value: Any) -> str:
+    """How to make a pipeline of what was given in place of one, or to the wrong source."""
+    if isinstance(value, str | os.PathLike):
+        return "For files, use a reader such as fl.image_folder or fl.read_csv. For a served stream, use fl.subscribe."
+    if isinstance(value, type):
+        return f"Make an object of it first: {value.__name__}(...)."
+    if is_torch(value, "DataLoader"):
+        return "Feedline takes a DataLoader's place: use fl.indexed(dataset) on its .dataset."
+    if is_torch(value, "IterableDataset"):
+        return "Use fl.sharded(dataset, count)."
+    if has_rows(value):
+        return "Use fl.indexed(dataset), or fl.arrays for columns."
+    if isinstance(value, Iterator):
+        return "It can be read only once: use fl.sharded(fn, shards) with the function that makes it."
+    if callable(value):
+        return "If it returns a pipeline, call it first. If it yields samples, use fl.sharded(fn, shards)."
+    return "Begin with fl.indexed(dataset), fl.sharded(generator_function, shards) or a reader."
 
 
 def function(what: str, fn: Any) -> Any:
     if not callable(fn):
-        raise UsageError(
-            f"{what} needs a function, not {type(fn).__name__}. Pass the function itself, without calling it."
-        )
+        raise UsageError(f"{what} needs a function, not {a_type(fn)}. Pass the function itself, without calling it.")
     return fn
 
 

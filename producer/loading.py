@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.producer.pipeline import Pipeline
+from feedline.producer.pipeline import Pipeline, checked_pipeline
 from feedline.protocol.chunk import aligned
 from feedline.protocol.errors import FeedlineError, UsageError
 from feedline.protocol.memory import shared_file
@@ -56,12 +56,7 @@ def load_streams(targets: Sequence[str]) -> dict[str, Pipeline]:
             if not hasattr(value, part):
                 raise UsageError(f"{where} has no {attribute!r}. Its pipelines are: {offered}.")
             value = getattr(value, part)
-        if not isinstance(value, Pipeline):
-            raise UsageError(
-                f"{where}:{attribute} is a {type(value).__name__}, not a pipeline. "
-                "Make one with fl.indexed(...), fl.sharded(...) or a reader."
-            )
-        streams[name] = value
+        streams[name] = checked_pipeline(f"{where}:{attribute}", value)
     return streams
 
 

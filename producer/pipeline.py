@@ -27,6 +27,7 @@ from feedline.protocol.errors import UsageError, whole_number
 from feedline.protocol.limits import TURN_ROWS
 from feedline.protocol.order import Order, Phase
 from feedline.protocol.stream import Part, StreamInfo
+from feedline.protocol.text import a_type
 from feedline.protocol.unpack import Unpacker
 
 
@@ -182,9 +183,8 @@ class Pipeline:
 
     def __repr__(self) -> str:
         labels = [node.traits().label for node in self.node.walk()]
-        labels += [f"take({self.limit})"] * (self.limit is not None) + [f"batch({self.batch_size})"] * bool(
-            self.batch_size
-        )
+        labels += [f"take({self.limit})"] * (self.limit is not None)
+        labels += [f"batch({self.batch_size})"] * bool(self.batch_size)
         return f"<Pipeline {' -> '.join(labels)}>"
 
     # The rest is for Feedline's own use.
@@ -239,3 +239,9 @@ class Pipeline:
         if self.batch_size or self.whole:
             raise UsageError(f"{step} works on samples, and this pipeline is already in batches. Put it first.")
         return self
+
+
+def checked_pipeline(what: str, value: object) -> Pipeline:
+    if not isinstance(value, Pipeline):
+        raise UsageError(f"{what} is {a_type(value)}, not a pipeline. {checks.source_for(value)}")
+    return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from feedline.producer.rows import ColumnMapped, Items, Reordered, Rows, Sampled
 from feedline.producer.tasks import Guard, Ranges, Shards, Tasks
 from feedline.protocol.errors import UsageError
 from feedline.protocol.limits import STATEFUL_TASK_ROWS
+
+log = logging.getLogger("feedline")
 
 
 def _has(node: Node, *kinds: type) -> bool:
@@ -87,6 +90,11 @@ def shuffled(node: Rows | Tasks, seed: int, buffer: int | None) -> Rows | Tasks:
         return replace(part, seed=seed) if isinstance(part, ChainedTasks) else part
 
     node = reordered(node)
+    shards = sum(len(part.shards) for part in node.walk() if isinstance(part, Shards))
+    if buffer is None and shards == 1 and not _has(node, Ranges):
+        log.warning(
+            "shuffle changes nothing here: it only reorders shards, and there is one. Give it buffer=10_000, say."
+        )
     if buffer is None or not _has(node, Shards, steps.FlatMap, steps.Apply, stacking.Stacking, steps.Taken):
         return node
     return BufferShuffle(buffer, seed, inputs=(node,))

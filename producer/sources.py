@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import builtins
 import math
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence, Sized
 from numbers import Integral, Real
 from typing import Any
@@ -14,43 +12,39 @@ from feedline.producer import checks, rewrite
 from feedline.producer.calls import holds_columns
 from feedline.producer.joined import Blend, ChainedRows, ChainedTasks, MixedRows, MixedTasks, ZippedRows, ZippedTasks
 from feedline.producer.live import Endless
-from feedline.producer.pipeline import Pipeline
+from feedline.producer.pipeline import Pipeline, checked_pipeline
 from feedline.producer.rows import Arrays, Items, Rows, Sampled
 from feedline.producer.steps import Taken
 from feedline.producer.tasks import Shards, TorchShards
 from feedline.protocol.errors import UsageError, whole_number
 from feedline.protocol.limits import DEFAULT_PARALLEL, MAX_PARALLEL
+from feedline.protocol.text import a_type
 from feedline.protocol.tree import from_columns
 
 
 def indexed(obj: Any, *, sampler: Iterable[int] | None = None) -> Pipeline:
     """Rows `obj[0]` to `obj[len(obj) - 1]`, or those that `sampler` yields in each epoch."""
-    if isinstance(obj, str | os.PathLike) or not (hasattr(type(obj), "__len__") and hasattr(type(obj), "__getitem__")):
-        raise UsageError(
-            f"indexed needs a data set with __len__ and __getitem__, not {type(obj).__name__}. "
-            "For a generator or an IterableDataset, use fl.sharded."
-        )
-    if _is_torch(obj, "IterableDataset"):
-        raise UsageError("an IterableDataset can't be indexed. Use fl.sharded(dataset, count).")
+    if checks.is_torch(obj, "IterableDataset"):
+        raise UsageError(f"an IterableDataset can't be indexed. {checks.source_for(obj)}")
+    if not checks.has_rows(obj):
+        lacks_length = hasattr(type(obj), "__getitem__") and not isinstance(obj, str)
+        way_out = "Give its class a __len__." if lacks_length else checks.source_for(obj)
+        raise UsageError(f"indexed needs a data set with __len__ and __getitem__, not {a_type(obj)}. {way_out}")
     if hasattr(obj, "keys") and len(obj) and (0 not in obj.keys() or hasattr(obj, "columns")):  # noqa: SIM118
         raise UsageError(f"this {type(obj).__name__} has keys, not rows 0, 1, 2... If it holds columns, use fl.arrays.")
     node: Rows = Items(obj, whole_number("the data set's length", len(obj), 0))
     if sampler is not None:
         if not isinstance(sampler, Sized) or not isinstance(sampler, Iterable):
             raise UsageError(f"a sampler needs __len__ and __iter__, which {type(sampler).__name__} lacks")
-        if _is_torch(sampler, "BatchSampler"):
+        if checks.is_torch(sampler, "BatchSampler"):
             raise UsageError("sampler must yield single indices. Pass the BatchSampler's .sampler, and add .batch(n).")
-        if _is_torch(sampler, "DistributedSampler") and getattr(sampler, "num_replicas", 1) > 1:
+        if checks.is_torch(sampler, "DistributedSampler") and getattr(sampler, "num_replicas", 1) > 1:
             raise UsageError(
                 "a DistributedSampler would leave out the other ranks' rows, since loaders share an epoch among the "
                 "ranks themselves. Use .shuffle(seed) in its place."
             )
         node = Sampled(sampler, len(sampler), inputs=(node,))
     return Pipeline(node)
-
-
-def _is_torch(value: Any, cls: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), cls, ()))
 
 
 def arrays(tree: Any) -> Pipeline:
@@ -64,9 +58,11 @@ def sharded(fn: Any, shards: Iterable[Any] | int, *, interleave: int = 4, parall
     `parallel` tasks are open at a time, and each reads up to `interleave` shards in turn. `fn` may also be a torch
     IterableDataset, with a count for `shards`: it sees its shard through `get_worker_info()`.
     """
-    if _is_torch(fn, "IterableDataset"):
+    if checks.is_torch(fn, "IterableDataset"):
         shards = whole_number("the count of shards for an IterableDataset", shards)
         fn = TorchShards(fn, shards)
+    elif checks.has_rows(fn) and not callable(fn):
+        raise UsageError(f"sharded needs a function of a shard, not {a_type(fn)}. {checks.source_for(fn)}")
     return _shards(fn, shards, interleave, parallel, blocks=False)
 
 
@@ -98,11 +94,13 @@ def _shards(fn: Any, shards: Any, interleave: int, parallel: int, *, blocks: boo
 
 def _inputs(step: str, pipelines: Sequence[Pipeline]) -> tuple[tuple[Any, ...], bool]:
     """The pipelines' nodes, and whether their rows are whole batches."""
-    if not isinstance(pipelines, list | tuple) or not pipelines or not all(isinstance(p, Pipeline) for p in pipelines):
-        if step != "mix" and len(pipelines) == 1 and isinstance(pipelines[0], list | tuple):
-            raise UsageError(f"{step} takes its pipelines one by one, not in a list: fl.{step}(*pipelines)")
-        raise UsageError(f"{step} needs one or more pipelines. Wrap a data set in fl.indexed(...) or fl.arrays(...).")
-    opened = [pipeline.opened(step) for pipeline in pipelines]
+    if not isinstance(pipelines, list | tuple):
+        raise UsageError(f"{step} takes its pipelines in a list: fl.{step}([a, b], weights)")
+    if not pipelines:
+        raise UsageError(f"{step} needs one or more pipelines")
+    if step != "mix" and len(pipelines) == 1 and isinstance(pipelines[0], list | tuple):
+        raise UsageError(f"{step} takes its pipelines one by one, not in a list: fl.{step}(*pipelines)")
+    opened = [checked_pipeline(f"{step}'s source number {n}", each).opened(step) for n, each in enumerate(pipelines)]
     if len({pipeline.whole for pipeline in opened}) > 1:
         raise UsageError(f"{step} can't join batches with single samples. Put batch after {step}.")
     return tuple(pipeline.node for pipeline in opened), opened[0].whole

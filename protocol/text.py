@@ -1,4 +1,4 @@
-"""Users' text, made safe to show."""
+"""Words for messages: users' text made safe to show, counts, types and sizes."""
 
 from __future__ import annotations
 
@@ -16,6 +16,16 @@ _UNITS = {
 def plain(text: object, keep: str = "") -> str:
     """With control characters escaped, but for those in `keep`."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def a_type(value: object) -> str:
+    """Such as "a dict", "an int" or "None"."""
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if re.match('[aeio]|ndarray', name, re.IGNORECASE) else 'a'} {name}"
 
 
 def show_bytes(size: float) -> str:

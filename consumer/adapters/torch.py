@@ -7,6 +7,7 @@ from typing import Any
 from feedline.protocol.errors import UsageError
 from feedline.protocol.extras import need
 from feedline.protocol.tensors import torch_converter
+from feedline.protocol.text import counted
 from feedline.protocol.tree import Convert
 
 
@@ -17,7 +18,7 @@ def torch_device(device: Any) -> Any:
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"device={device!r} isn't a torch device. For another framework, pass to=. {error}") from None
     if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
-        raise UsageError(f"device={device!r} isn't there: torch sees {count} GPUs")
+        raise UsageError(f"device={device!r} isn't there: torch sees {counted(count, 'GPU')}")
     return found
 
 

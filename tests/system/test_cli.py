@@ -27,7 +27,7 @@ def feedline(folder, *arguments):
         ("produce nowhere:train", "there is no module 'nowhere'"),
         ("produce good.py", "Write FILE.py:ATTRIBUTE"),
         ("produce good.py:trian", "good.py has no 'trian'. Its pipelines are: train."),
-        ("produce good.py:number", "not a pipeline"),
+        ("produce good.py:number", "is an int, not a pipeline"),
         ("produce good.py:train good.py:train", "two streams are named 'train'"),
         ("produce misused.py:train", "size must be a whole number"),
         ("produce good.py:train --broker head:port", "'head:port' isn't an address"),
@@ -39,6 +39,7 @@ def feedline(folder, *arguments):
         ("serve good.py:train --bind 127.0.0.1:{taken}", "Address already in use"),
         ("broker --bind 127.0.0.1:0 --data-port {taken}", "Address already in use"),
         ("status --broker 127.0.0.1:{silent} --timeout 0.1", "nothing is listening"),
+        ("remove name --broker 127.0.0.1:{silent} --timeout nan", "--timeout"),
         ("keygen good.py", "already exists"),
     ],
 )

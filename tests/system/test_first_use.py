@@ -40,3 +40,60 @@ def test_an_endless_pipeline_is_not_exported(tmp_path):
 def test_a_list_of_pipelines_is_told_from_a_data_set():
     with pytest.raises(fl.UsageError, match=r"fl\.concat\(\*pipelines\)"):
         fl.concat([fl.indexed(range(3)), fl.indexed(range(3))])
+
+
+class Squares:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, row):
+        return row * row
+
+
+class Lengthless:
+    __getitem__ = Squares.__getitem__
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: fl.load(Squares()), r"load's argument is a Squares, not a pipeline. Use fl\.indexed"),
+        (lambda: fl.load("train"), r"use fl\.subscribe"),
+        (lambda: fl.load(lambda: None), "call it first"),
+        (lambda: fl.export(object(), "out"), "is an object, not a pipeline"),
+        (lambda: fl.indexed(Squares), r"Squares\(\.\.\.\)"),
+        (lambda: fl.indexed(Lengthless()), "Give its class a __len__"),
+        (lambda: fl.indexed("data/train"), r"fl\.image_folder"),
+        (lambda: fl.sharded(Squares(), 2), r"Use fl\.indexed"),
+        (lambda: fl.zip(fl.indexed([1]), np.ones(1)), "source number 1 is an ndarray"),
+        (lambda: fl.mix(fl.indexed([1]), fl.indexed([2])), "in a list"),
+        (lambda: fl.indexed([1]).map(None), "needs a function, not None\\."),
+        (lambda: fl.load(fl.indexed([1]), shuffle=True), r"Add \.shuffle"),
+        (lambda: fl.load(fl.indexed([1]), drop_last=True), 'tail="drop"'),
+        (lambda: fl.load(fl.indexed([1]), num_workers=2), "Pass workers="),
+    ],
+)
+def test_a_first_mistake_is_told_its_own_way_out(mistake, message):
+    with pytest.raises(fl.UsageError, match=message):
+        mistake()
+
+
+@pytest.mark.parametrize("call", [fl.load, fl.indexed])
+def test_a_dataloader_is_told_to_hand_over_its_data_set(call):
+    data = pytest.importorskip("torch.utils.data")
+    with pytest.raises(fl.UsageError, match=r"on its \.dataset"):
+        call(data.DataLoader(Squares()))
+
+
+def test_only_a_shuffle_that_can_change_nothing_warns(caplog):
+    one = fl.sharded(lambda shard: range(9), 1)
+    one.shuffle(buffer=4), fl.concat(one, one).shuffle(), fl.indexed(range(9)).filter(bool).shuffle()
+    assert not caplog.records
+    assert list(one.shuffle()) == list(range(9))
+    assert "shuffle changes nothing" in caplog.text
+
+
+def test_a_state_from_before_a_step_was_added_says_how_to_go_on():
+    rows = fl.indexed(range(9))
+    with pytest.raises(fl.Mismatch, match=r"no further step, where this one has shuffle.*set_epoch"):
+        fl.load(rows.shuffle(), workers=0).load_state_dict(fl.load(rows, workers=0).state_dict())
