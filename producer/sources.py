@@ -20,6 +20,7 @@ from feedline.protocol.errors import UsageError, whole_number
 from feedline.protocol.limits import DEFAULT_PARALLEL, MAX_PARALLEL
 from feedline.protocol.text import a_type
 from feedline.protocol.tree import from_columns
+from feedline.protocol.values import Path, field_name, kind_of
 
 
 def indexed(obj: Any, *, sampler: Iterable[int] | None = None) -> Pipeline:
@@ -49,7 +50,27 @@ def indexed(obj: Any, *, sampler: Iterable[int] | None = None) -> Pipeline:
 
 def arrays(tree: Any) -> Pipeline:
     """The rows of equally long arrays, in any nesting. Vectorised: there is no Python call for each row."""
-    return Pipeline(Arrays(from_columns(tree, lambda items, path: holds_columns(items))))
+    return Pipeline(Arrays(from_columns(tree, _holds_fields)))
+
+
+def _holds_fields(items: list[Any], path: Path) -> bool:
+    """Like items could as well be samples, and to take those for fields would transpose the data."""
+    if not holds_columns(items):
+        return False
+    if len(items) > 1 and len(set(map(_outline, items))) == 1:
+        where = field_name(path) if path else "its list"
+        raise UsageError(
+            f"arrays can't tell whether the {len(items):,} like items of {where} are rows or fields. "
+            "For rows, use np.stack(items) or fl.indexed(items). For fields, use a tuple or a dict."
+        )
+    return True
+
+
+def _outline(item: Any) -> object:
+    kind = kind_of(item)
+    if kind in ("array", "tensor"):
+        return item.dtype, item.ndim
+    return frozenset(item) if kind == "dict" else len(item)
 
 
 def sharded(fn: Any, shards: Iterable[Any] | int, *, interleave: int = 4, parallel: int = DEFAULT_PARALLEL) -> Pipeline:

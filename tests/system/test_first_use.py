@@ -1,8 +1,10 @@
 """What people try in their first hour."""
 
+import gc
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 from cluster import wait_until
 
@@ -97,3 +99,27 @@ def test_a_state_from_before_a_step_was_added_says_how_to_go_on():
     rows = fl.indexed(range(9))
     with pytest.raises(fl.Mismatch, match=r"no further step, where this one has shuffle.*set_epoch"):
         fl.load(rows.shuffle(), workers=0).load_state_dict(fl.load(rows, workers=0).state_dict())
+
+
+@pytest.mark.parametrize("sample", [np.zeros(2), {"x": np.zeros(2)}, (np.zeros(2), np.ones(2))])
+def test_a_list_of_samples_is_not_transposed_by_arrays(sample):
+    for tree in ([sample] * 3, {"field": [sample] * 3}):
+        with pytest.raises(fl.UsageError, match="rows or fields"):
+            fl.arrays(tree)
+
+
+def test_a_list_of_unlike_arrays_is_fields():
+    assert list(fl.arrays([np.arange(2), np.full(2, 0.5)])) == [[0, 0.5], [1, 0.5]]
+
+
+def test_a_loader_lives_as_long_as_its_pass_and_no_longer():
+    before = set(psutil.Process().children())
+    gc.disable()  # A cycle would keep the workers until some later collection.
+    try:
+        batches = iter(fl.load(fl.indexed(range(4)).batch(2), workers=1))
+        assert next(batches).tolist() == [0, 1]
+        (child,) = set(psutil.Process().children()) - before
+        del batches
+        assert not child.is_running()
+    finally:
+        gc.enable()
