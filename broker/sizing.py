@@ -46,7 +46,8 @@ def chunk_bytes(stream: Stream, producer: Producer) -> int:
     lanes_here = open_lanes(stream) / len(stream.producers)
     users = max(producer.hello.workers, lanes_here)
     room = job_share_bytes(producer) * min(stretch(stream), max(1.0, stream.jobs))  # In a fleet no job has all workers.
-    return int(max(1, min(CHUNK_BYTES, _ALL_LANES_BYTES / lanes_here, room / (2 * users))))
+    most = CHUNK_BYTES / max(1.0, lanes_here) ** 0.5  # Each lane holds one, so smaller chunks save much memory.
+    return int(max(1, min(most, _ALL_LANES_BYTES / lanes_here, room / (2 * users))))
 
 
 def chunk_rows(stream: Stream, producer: Producer) -> int:

@@ -25,7 +25,7 @@ from feedline.protocol.gauges import Pulse, Spent
 from feedline.protocol.limits import HEARTBEAT_S, MAX_ROWS, MAX_STREAMS
 from feedline.protocol.order import LaneId, params_id
 from feedline.protocol.plan import unrepeatable
-from feedline.protocol.text import plain
+from feedline.protocol.text import counted, plain
 
 log = logging.getLogger("feedline")
 FromProducer = m.Serving | m.Made | m.Short | m.Returned | m.Working
@@ -167,7 +167,8 @@ class BrokerState:
             stream.producers[producer] = None
             producer.streams[stream] = Pace()
         producer.peer.send(self._welcome)
-        log.info("producer %s joined with %d workers for %s", plain(hello.name), hello.workers, plain(sorted(names)))
+        workers = counted(hello.workers, "worker")
+        log.info("producer %s joined with %s for %s", plain(hello.name), workers, plain(sorted(names)))
 
     def _refuse(self, producer: Producer, refusal: m.Refused) -> None:
         log.warning("refused producer %s: %s", plain(producer.hello.name), plain(refusal.reason))
@@ -279,7 +280,7 @@ class BrokerState:
             stream.row_bytes = 0.5 * (row_bytes + stream.row_bytes) if rows < 8 and stream.row_bytes else row_bytes
         if extent.last and stream.info.order.phase_of(made.chunk.lane.task)[0].short:
             stream.short_task_rows = 0.25 * extent.stop + 0.75 * (stream.short_task_rows or extent.stop) or 0.5
-        if extent.failure:
+        if extent.failure and extent.failure != stream.last_failure:  # Epochs that are made ahead meet it too.
             stream.last_failure = extent.failure
             log.warning(
                 "stream %s: %s, in %s", *map(plain, (made.stream, extent.failure.summary, extent.failure.origin))

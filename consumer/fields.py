@@ -11,6 +11,8 @@ from feedline.protocol.chunk import Layout, decode_layout, encode_layout
 from feedline.protocol.dtypes import Array, Dtype, named
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.table import CONTAINERS, Form, Ragged, Table
+from feedline.protocol.text import a_type
+from feedline.protocol.tree import holds_fields
 from feedline.protocol.values import NUMBERS, Path, Sample, as_array, field_name, kind_of, numbers_array
 
 _Collect: TypeAlias = Callable[[Any, list[Any]], None]
@@ -70,15 +72,17 @@ class Fields:
 
         def of_dict(value: Any, leaves: list[Any]) -> None:
             if not (type(value) is dict or isinstance(value, Mapping)) or value.keys() != key_set:
-                found = f"has {list(value)}" if isinstance(value, Mapping) else f"is a {type(value).__name__}"
+                found = f"has {list(value)}" if isinstance(value, Mapping) else f"is {a_type(value)}"
                 raise ShapeError(f"{field_name(path)} {found}, but in the table it is a dict of {list(keys)}")
             for key, collect in children:
                 collect(value[key], leaves)
 
         def of_sequence(value: Any, leaves: list[Any]) -> None:
+            if type(value) is list and leaf is _batch_leaf and form.kind != "list":
+                holds_fields(value, path)
             fits = isinstance(value, tuple | list) and len(value) == len(children)
             if not fits or getattr(value, "_fields", form.keys) != (form.keys or getattr(value, "_fields", ())):
-                found = f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
+                found = a_type(value) + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
                 raise ShapeError(f"{field_name(path)} is {found}, but in the table it has the fields {list(names)}")
             for key, collect in children:
                 collect(value[key], leaves)
@@ -96,7 +100,7 @@ def _checked(value: Any, path: Path, shape: tuple[int, ...], dtype: Dtype, axes:
     elif kind in ("array", "tensor", "image", "foreign", "list"):
         array = as_array(value, path)
     else:
-        raise ShapeError(f"{field_name(path)} is a {type(value).__name__}, but in the table it holds {dtype}")
+        raise ShapeError(f"{field_name(path)} is {a_type(value)}, but in the table it holds {dtype}")
     if array.ndim < axes or array.shape[axes:] != shape or array.dtype != dtype:
         wanted = f"rows of shape {shape}" if axes else f"shape {shape}"
         raise ShapeError(

@@ -9,7 +9,8 @@ from typing import Any
 from feedline.protocol.batch import AS_LISTS, batches
 from feedline.protocol.errors import ShapeError, UsageError
 from feedline.protocol.table import CONTAINERS, Form, Table
-from feedline.protocol.tree import from_columns
+from feedline.protocol.text import a_type
+from feedline.protocol.tree import from_columns, holds_columns
 from feedline.protocol.values import Path, Sample, kind_of
 
 
@@ -20,9 +21,7 @@ def name_of(fn: Any) -> str:
 def checked_samples(result: Iterable[Sample], step: str) -> Iterable[Sample]:
     """Refuses one sample in place of many: a dict would give its keys as rows, and a string its letters."""
     if kind_of(result) in ("none", "dict", "str", "bytes", "python"):
-        raise UsageError(
-            f"{step}'s function returned a {type(result).__name__}. Yield samples, or return a list of them."
-        )
+        raise UsageError(f"{step}'s function returned {a_type(result)}. Yield samples, or return a list of them.")
     return result
 
 
@@ -41,15 +40,11 @@ def on_field(fn: Callable[[Any], Any], field: Any) -> Callable[[Sample], Sample]
             changed = list(sample)
         else:
             fields = list(sample if kind == "dict" else range(len(sample))) if kind in CONTAINERS else "no fields"
-            raise UsageError(f"map(field={field!r}): the sample is a {type(sample).__name__} with {fields}")
+            raise UsageError(f"map(field={field!r}): the sample is {a_type(sample)} with {fields}")
         changed[key] = fn(sample[key])
         return sample._make(changed) if kind == "named" else tuple(changed) if kind == "tuple" else changed
 
     return call
-
-
-def holds_columns(items: list[Any]) -> bool:
-    return bool(items) and all(kind_of(item) in ("array", "tensor", "tuple", "named", "dict") for item in items)
 
 
 def reader_columns(tree: Any) -> Table:

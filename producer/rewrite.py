@@ -89,6 +89,7 @@ def shuffled(node: Rows | Tasks, seed: int, buffer: int | None) -> Rows | Tasks:
         part = replace(part, inputs=tuple(map(reordered, part.inputs)))
         return replace(part, seed=seed) if isinstance(part, ChainedTasks) else part
 
+    buffer = buffer or max((part.buffer or 0 for part in node.walk() if isinstance(part, Shards)), default=0) or None
     node = reordered(node)
     shards = sum(len(part.shards) for part in node.walk() if isinstance(part, Shards))
     if buffer is None and shards == 1 and not _has(node, Ranges):

@@ -9,7 +9,6 @@ from numbers import Integral, Real
 from typing import Any
 
 from feedline.producer import checks, rewrite
-from feedline.producer.calls import holds_columns
 from feedline.producer.joined import Blend, ChainedRows, ChainedTasks, MixedRows, MixedTasks, ZippedRows, ZippedTasks
 from feedline.producer.live import Endless
 from feedline.producer.pipeline import Pipeline, checked_pipeline
@@ -19,8 +18,7 @@ from feedline.producer.tasks import Shards, TorchShards
 from feedline.protocol.errors import UsageError, whole_number
 from feedline.protocol.limits import DEFAULT_PARALLEL, MAX_PARALLEL
 from feedline.protocol.text import a_type
-from feedline.protocol.tree import from_columns
-from feedline.protocol.values import Path, field_name, kind_of
+from feedline.protocol.tree import from_columns, holds_fields
 
 
 def indexed(obj: Any, *, sampler: Iterable[int] | None = None) -> Pipeline:
@@ -50,27 +48,7 @@ def indexed(obj: Any, *, sampler: Iterable[int] | None = None) -> Pipeline:
 
 def arrays(tree: Any) -> Pipeline:
     """The rows of equally long arrays, in any nesting. Vectorised: there is no Python call for each row."""
-    return Pipeline(Arrays(from_columns(tree, _holds_fields)))
-
-
-def _holds_fields(items: list[Any], path: Path) -> bool:
-    """Like items could as well be samples, and to take those for fields would transpose the data."""
-    if not holds_columns(items):
-        return False
-    if len(items) > 1 and len(set(map(_outline, items))) == 1:
-        where = field_name(path) if path else "its list"
-        raise UsageError(
-            f"arrays can't tell whether the {len(items):,} like items of {where} are rows or fields. "
-            "For rows, use np.stack(items) or fl.indexed(items). For fields, use a tuple or a dict."
-        )
-    return True
-
-
-def _outline(item: Any) -> object:
-    kind = kind_of(item)
-    if kind in ("array", "tensor"):
-        return item.dtype, item.ndim
-    return frozenset(item) if kind == "dict" else len(item)
+    return Pipeline(Arrays(from_columns(tree, holds_fields)))
 
 
 def sharded(fn: Any, shards: Iterable[Any] | int, *, interleave: int = 4, parallel: int = DEFAULT_PARALLEL) -> Pipeline:

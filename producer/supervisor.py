@@ -21,7 +21,7 @@ from feedline.protocol.link import Loop, LoopThread
 from feedline.protocol.memory import STAMP, memory_limit, shared_file, usable_cores
 from feedline.protocol.messages import ProducerHello, ProducerWelcome
 from feedline.protocol.stream import StreamInfo
-from feedline.protocol.text import plain, show_bytes
+from feedline.protocol.text import counted, plain, show_bytes
 from feedline.protocol.uplink import Uplink, Wait
 
 log = logging.getLogger("feedline")
@@ -71,7 +71,7 @@ class Supervisor:
         hello = ProducerHello(self._id, process_name(), workers, self._memory_bytes, streams)
         self._host = Host(hello, lambda offset, stamp: STAMP.pack_into(self._arena, offset, stamp), self._listen)
         self._uplink = Uplink(self._loop, self._broker, self._key, self._host)
-        log.info("loaded %s; starting %d workers", plain(", ".join(info.name for info in streams)), workers)
+        log.info("loaded %s; starting %s", plain(", ".join(info.name for info in streams)), counted(workers, "worker"))
         return self._host
 
     def _listen(self, welcome: ProducerWelcome) -> tuple[str, int]:

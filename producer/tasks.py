@@ -164,6 +164,7 @@ class Shards(Tasks):
     parallel: int
     blocks: bool = False  # Whether `fn` yields columns of many rows.
     seed: int | None = None
+    buffer: int | None = None  # For a shuffle that names none, where a reader has chosen to stream by itself.
     spread: bool = True  # Whether few shards get a task each, so that more workers can read them.
     guard: Guard | None = None
 

@@ -16,6 +16,7 @@ from feedline.protocol.errors import ShapeError
 from feedline.protocol.limits import KIB
 from feedline.protocol.table import CONTAINERS, WIDE_ROW, Form, Ragged, Table
 from feedline.protocol.tensors import torch_converter
+from feedline.protocol.text import a_type
 from feedline.protocol.tree import Convert, converted, nested, samples, strings, tabulate
 from feedline.protocol.values import (
     Path,
@@ -273,7 +274,7 @@ def _stack_odd(rows: list[Sample], how: _Stacking) -> Any:
 def _outline(value: Sample) -> str:
     role = _role(value)
     if role == "array":
-        return f"an array with {np.ndim(value)} axes" if np.ndim(value) else "a number"
+        return f"a {np.ndim(value)}-d array" if np.ndim(value) else "a number"
     if role == "dict":
         return f"a dict of {sorted(value, key=repr)}"
-    return f"a {type(value).__name__}" + (f" of {len(value)}" if role in CONTAINERS else "")
+    return a_type(value) + (f" of {len(value)}" if role in CONTAINERS else "")

@@ -16,7 +16,7 @@ from feedline.protocol.messages import Refused
 from feedline.protocol.remote import Call, Client, Remote
 from feedline.protocol.stream import checked_name
 from feedline.protocol.table import Table
-from feedline.protocol.tree import from_columns
+from feedline.protocol.tree import from_columns, holds_fields
 
 log = logging.getLogger("feedline")
 E = TypeVar("E", bound="Endpoint")
@@ -28,12 +28,8 @@ _UNCONFIRMED = "%s ended with writes that the broker hasn't confirmed: %s"
 
 
 def from_batch(batch: Any) -> Table:
-    """As in the batches that a loader gives, a list of arrays or dicts is fields, and any other list is rows."""
-    return from_columns(batch, lambda items, path: bool(items) and all(map(_is_column, items)))
-
-
-def _is_column(item: Any) -> bool:
-    return isinstance(item, dict | tuple) or getattr(item, "ndim", 0) > 0
+    """A list of unlike arrays is fields, and a list of numbers or text is rows."""
+    return from_columns(batch, holds_fields)
 
 
 class Sender(Client):

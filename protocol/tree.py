@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.protocol import oddities
 from feedline.protocol.dtypes import Array
-from feedline.protocol.errors import ProtocolError, ShapeError
+from feedline.protocol.errors import ProtocolError, ShapeError, UsageError
 from feedline.protocol.table import (
     CONTAINERS,
     LARGE_BLOB_BYTES,
@@ -123,6 +123,29 @@ def _arrays(kind: Any, arrays: Sequence[Array]) -> Table | None:
         return Table(Form(kind), [data.reshape(rows, *shapes[0])], rows)
     sizes = np.fromiter(chain.from_iterable(shapes), np.int64, rows * axes).reshape(rows, axes)
     return Table(Form(kind), [Ragged(sizes, data)], rows)
+
+
+def holds_columns(items: list[Any]) -> bool:
+    return bool(items) and all(isinstance(item, dict | tuple) or getattr(item, "ndim", 0) > 0 for item in items)
+
+
+def holds_fields(items: list[Any], path: Path) -> bool:
+    """Of a list in a user's batch. Like items could as well be samples, and fields would then be transposed."""
+    if not holds_columns(items):
+        return False
+    if len(items) > 1 and len(set(map(_likeness, items))) == 1:
+        where = field_name(path) if path else "the list"
+        raise UsageError(
+            f"can't tell whether the {len(items):,} like items of {where} are rows or fields. For rows, stack each "
+            "field with np.stack, or give them one by one, to push or fl.indexed. For fields, use a tuple or a dict."
+        )
+    return True
+
+
+def _likeness(item: Any) -> object:
+    if isinstance(item, dict | tuple):
+        return frozenset(item) if isinstance(item, dict) else len(item)
+    return str(getattr(item, "dtype", "")), item.ndim
 
 
 def from_columns(tree: Any, nests: Callable[[list[Any], Path], bool], path: Path = ()) -> Table:

@@ -19,6 +19,7 @@ from feedline.protocol.dtypes import Array, name_of
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.limits import MAX_NESTING
 from feedline.protocol.tensors import from_torch
+from feedline.protocol.text import a_type
 
 Sample: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
@@ -118,7 +119,7 @@ def canonical(value: Any, path: Path = ()) -> Sample:
     if kind == "python":
         return next(cls(value) for cls in NUMBERS if isinstance(value, cls))
     raise ShapeError(
-        f"{field_name(path)} is a {type(value).__name__}, which can't be sent. A sample holds arrays, tensors, images, "
+        f"{field_name(path)} is {a_type(value)}, which can't be sent. A sample holds arrays, tensors, images, "
         "numbers, strings, bytes and None, in tuples, named tuples, dicts and lists. Convert it in a .map(...), "
         "with dataclasses.asdict or str, say."
     )

@@ -72,7 +72,10 @@ class Pushed(Kept):
         if not isinstance(change.write, c.Push | c.EndEpoch | c.Close):
             raise ProtocolError(f"a {type(change.write).__name__} is out of place")
         if self._epochs and (self._owners[index] != opening.client or index in self._closed):
-            raise FeedlineError(f"index {index} of {self} has been closed, or taken over by a newer writer")
+            raise FeedlineError(
+                f"index {index} of {self} has been closed, or taken over by a newer writer. "
+                "Each writer needs its own index=."
+            )
         if isinstance(change.write, c.Push):
             rows, size = needed(parcel).table().rows, needed(parcel).size + ITEM_BYTES
             if not 0 < rows <= MAX_CHUNK_ROWS:

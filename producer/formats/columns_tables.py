@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import json
 import os
@@ -23,6 +24,7 @@ from feedline.protocol.errors import whole_number
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
+_BUFFER_ROWS = 100_000
 SAMPLE_BYTES = 32 << 20  # Of parsed rows, from which a stream takes its types.
 # A stream cuts files into shards, where the format allows: one for each task, but between these sizes.
 SMALLEST_SHARD_BYTES, SHARD_BYTES = 12 << 20, 128 << 20
@@ -54,14 +56,17 @@ def read_tables(files: list[str], form: Format, stream: bool | None, parallel: i
     if len(files) < whole_number("parallel", parallel):
         shard_bytes = min(SHARD_BYTES, max(SMALLEST_SHARD_BYTES, sum(map(file_size, files)) // parallel + 1))
     shards = [shard for path in files for shard in form.shards(path, shard_bytes)]
-    seen = 0
+    seen = rows = 0
     for table in (table for shard in shards for table in form.tables(shard)):
-        seen += table.nbytes
+        seen, rows = seen + table.nbytes, rows + table.num_rows
         if seen >= SAMPLE_BYTES:
             break
     form.check(files, seen_all=seen < SAMPLE_BYTES)
     form.selection.check_fill(table.column_names)
-    return sharded_columns(functools.partial(_stream, form, table.schema), shards, parallel=parallel)
+    streamed = sharded_columns(functools.partial(_stream, form, table.schema), shards, parallel=parallel)
+    # A script that shuffled rows while its files were small must not shuffle only shards once they have grown.
+    buffer = max(1, min(_BUFFER_ROWS, SAMPLE_BYTES * rows // max(1, seen)))
+    return streamed if stream else streamed.then(lambda node: dataclasses.replace(node, buffer=buffer))
 
 
 def _are_large(files: list[str]) -> bool:

@@ -18,6 +18,7 @@ from feedline.producer.formats.tfrecord_wire import message_class
 from feedline.producer.formats.webdataset import DECODERS, KEY
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.extras import need
+from feedline.protocol.text import a_type
 from feedline.protocol.values import Path, Sample, as_array, canonical, kind_of, list_role, numbers_array
 
 JPEG_QUALITY = 95
@@ -154,7 +155,7 @@ def _member(name: str, value: Any) -> tuple[str, bytes]:
 
 def _listed(value: Any) -> Any:
     if kind_of(value) not in _ARRAYS:
-        raise ShapeError(f"a {type(value).__name__} can't be stored as JSON. Convert it in a .map(...).")
+        raise ShapeError(f"{a_type(value)} can't be stored as JSON. Convert it in a .map(...).")
     return as_array(value).tolist()
 
 

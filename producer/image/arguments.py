@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.protocol.errors import UsageError
+from feedline.protocol.values import kind_of
 
 LARGEST_SIDE = 2**15 - 1  # OpenCV's limit for warps, and far above any network's input.
 
@@ -18,6 +19,10 @@ Numbers = float | Sequence[float]
 
 def numbers(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> tuple[float, ...]:
     """One number or several, each finite and from `low` to `high`."""
+    if kind_of(value) in ("image", "bytes") or (isinstance(value, np.ndarray) and value.size > 256):
+        raise UsageError(
+            f"{name} was given a picture. Call the step to make its function, as in .map(fl.image.flip())."
+        )
     values = np.ravel(value if isinstance(value, np.ndarray) else np.array(value, object)).tolist()
     if not values or not all(
         isinstance(item, int | float | np.number) and math.isfinite(item) and low <= item <= high for item in values

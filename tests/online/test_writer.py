@@ -253,3 +253,16 @@ def test_bad_use_is_refused_in_the_caller(broker):
 def test_rows_that_are_left_unflushed_at_exit_arrive(broker):
     subprocess.run([sys.executable, "-c", "import feedline as fl; w = fl.Writer('rows'); w.push(5)"], check=True)
     assert list(broker.subscribe("rows").steps(1)) == [5]
+
+
+@pytest.mark.parametrize("sample", [(np.zeros(2), np.ones(2)), {"x": np.arange(2)}, {"x": 1}])
+def test_a_list_of_samples_is_refused_and_not_transposed(broker, sample):
+    with writer() as into, fl.Replay("table", capacity=9, timeout=PATIENCE_S) as table:
+        for endpoint in (into, table):
+            with pytest.raises(fl.UsageError, match="rows or fields"):
+                endpoint.push_batch([sample] * 2)
+        table.push(sample)
+        with pytest.raises(fl.FeedlineError, match=r"rows or fields|in the table it is a dict"):
+            table.push_batch([sample] * 2)
+        table.flush()
+        assert (into.pushed, len(table)) == (0, 1)

@@ -211,3 +211,8 @@ def test_bad_arguments_are_named(build, message):
 def test_bad_samples_are_explained(step, sample, message):
     with pytest.raises(ShapeError, match=message):
         step(sample)
+
+
+def test_a_step_that_was_not_called_says_so():
+    with pytest.raises(UsageError, match="Call the step"):
+        fl.image.flip(Image.new("RGB", (20, 20)))

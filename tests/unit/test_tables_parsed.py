@@ -409,3 +409,11 @@ def test_an_endless_line_is_refused(saved, small_blocks, monkeypatch):
 def test_an_error_in_a_step_names_the_file_and_row(saved):
     with pytest.raises(FeedlineError, match=r"row 1 of .*/second"):
         list(read_text([saved("1\n2\n", "first"), saved("3\nx\n", "second")]).map(int))
+
+
+def test_rows_are_still_shuffled_once_a_reader_chooses_to_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.producer.formats.columns_tables.UNPACK_LIMIT_BYTES", 10)
+    (tmp_path / "rows.txt").write_text("".join(f"{number}\n" for number in range(500)))
+    rows = list(map(int, read_text(tmp_path / "rows.txt").shuffle()))
+    assert sorted(rows) == list(range(500))
+    assert max(rows[:20]) > 250
