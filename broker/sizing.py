@@ -22,7 +22,7 @@ _GOLDEN = 0.6180339887  # Its multiples spread evenly between whole numbers.
 _UNHURRIED_WORKERS = 32
 _UNHURRIED_STRETCH = 3  # Unless rows can grow stale, or a step waits for many chunks from one worker.
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
-_FIRST_CHUNK_S = 0.003
+_FIRST_CHUNK_S = 0.003  # A lane's first chunks are worth their messages.
 _CHUNKS_AHEAD = 2.5  # For each worker,
 _MOST_REACH = 6.0  # or up to this many times that.
 
@@ -90,11 +90,9 @@ def adapt_reach(stream: Stream) -> None:
     """Each tick. Look further ahead if a trainer waits while workers idle, as behind a slow row or over a far link."""
     idle = sum(len(producer.leases) for producer in stream.producers) < LEASES_PER_WORKER * stream.workers
     held_up = idle and not stream.hungry and any(reader.need for reader in stream.readers)
-    before, stream.reach = (
-        stream.reach,
-        min(_MOST_REACH, 2 * stream.reach) if held_up else max(1.0, 0.98 * stream.reach),
-    )
-    stream.measured |= stream.reach != before
+    reach = min(_MOST_REACH, 2 * stream.reach) if held_up else max(1.0, 0.98 * stream.reach)
+    stream.measured |= reach != stream.reach
+    stream.reach = reach
 
 
 def advise(stream: Stream) -> Advice:

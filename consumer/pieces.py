@@ -7,10 +7,11 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from feedline.protocol import messages as m
+from feedline.protocol.errors import ProtocolError
 from feedline.protocol.gather import Gather
 from feedline.protocol.order import LaneId
 from feedline.protocol.plan import Block, Span, within_chunk
-from feedline.protocol.table import Selection
+from feedline.protocol.table import Selection, Table
 
 
 @dataclass(eq=False)
@@ -59,6 +60,11 @@ class Piece:
     @property
     def wanted(self) -> bool:
         return self in self.filling.flying
+
+    def copy_from(self, chunk: Table) -> Table:
+        if chunk.rows != self.chunk.extent.stop - self.chunk.extent.start:
+            raise ProtocolError("a chunk doesn't have the rows that were announced")
+        return self.filling.gather.copy(self.span.at, chunk, self.rows)
 
 
 def start_of(chunk: m.Chunk) -> int:

@@ -33,9 +33,7 @@ def copy_from_arena(arena: ArenaReader, piece: Piece, window: Window) -> int:
     """Returns the bytes copied."""
     table = arena.table(piece.place)
     if table is not None:
-        if table.rows != piece.chunk.extent.stop - piece.chunk.extent.start:
-            raise ProtocolError("a chunk doesn't have the rows that were announced")
-        part = piece.filling.gather.copy(piece.span.at, table, piece.rows)
+        part = piece.copy_from(table)
         if arena.holds(piece.place):
             window.fetched(piece, part)
             return part.nbytes

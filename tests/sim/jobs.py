@@ -127,7 +127,7 @@ class Rank(Reader):
             return
         table, gather = self.world.arenas[piece.place.holder].read(piece.place), piece.filling.gather
         if table is not None:
-            self.window.fetched(piece, gather.copy(piece.span.at, table, piece.rows))
+            self.window.fetched(piece, piece.copy_from(table))
             return
         self.world.seen["a chunk goes while it is copied"] += 1
         gather.copy(piece.span.at, table_of([-1] * len(piece.rows)), range(len(piece.rows)))
