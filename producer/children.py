@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,16 +52,6 @@ def die_with_parent(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
-
-
-def wait_for_turns() -> None:
-    """Let this thread, and all that it starts, take a busy core in turn and not each time that a message wakes it.
-
-    Its share of the cores stays the same. Each interruption would empty the cache of a trainer or of another worker.
-    """
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):  # Some sandboxes refuse.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def how_it_ended(code: int) -> str:

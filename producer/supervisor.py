@@ -9,7 +9,6 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from feedline.producer import children
 from feedline.producer.crew import Crew
 from feedline.producer.host import Host
 from feedline.protocol.address import Address, bound_address, everywhere, is_loopback, listen, process_name
@@ -57,7 +56,6 @@ class Supervisor:
             raise FeedlineError(
                 f"can't have {show_bytes(self._memory_bytes)} of shared memory (--memory): {error}"
             ) from None
-        children.wait_for_turns()
         self._host: Host | None = None
         self._uplink: Uplink | None = None
         self._serving: tuple[Holder, LoopThread, socket.socket | None, tuple[bool, Key]] | None = None
