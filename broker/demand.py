@@ -66,6 +66,7 @@ class Demand:
                     break
         if sated:
             del reader.stream.hungry[reader]
+            reader.stream.held_up |= need is not None and any(map(free_slots, reader.stream.producers))
         return False
 
     def _lease(self, wish: Range, row: int, now: float, *, urgent: bool) -> bool:

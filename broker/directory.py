@@ -33,9 +33,11 @@ class Stream:
     jobs: float = 0.0  # Each reader counts as one over its ranks.
     workers: int = 0
     row_bytes: float = 0.0
+    row_spread: float = 0.25  # By how much that has lately differed between chunks, as a fraction.
     short_task_rows: float = 0.0
     advice: Advice = field(default_factory=lambda: Advice(0, 0))
     reach: float = 1.0  # How many times further than usual its readers look ahead.
+    held_up: bool = False  # Whether, since the last tick, a trainer waited while there was nothing to lease.
     measured: bool = False  # Since the advice was worked out.
     settles_at: float = 0.0  # Until then, producers from before a restart are coming back with their generators.
     rows_made: int = 0

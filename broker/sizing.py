@@ -24,7 +24,7 @@ _UNHURRIED_STRETCH = 3  # Unless rows can grow stale, or a step waits for many c
 _GROWTH = 8  # From one chunk to the next, while little has been measured.
 _FIRST_CHUNK_S = 0.003  # A lane's first chunks are worth their messages.
 _CHUNKS_AHEAD = 2.5  # For each worker,
-_MOST_REACH = 6.0  # or up to this many times that.
+_MOST_REACH = 6.0  # or up to this many times that, while they are no more bytes than full chunks.
 
 
 def open_lanes(stream: Stream) -> int:
@@ -82,17 +82,19 @@ def choose_depth(producer: Producer, stream: Stream, made: Made) -> None:
 
 
 def slot_bytes(stream: Stream, producer: Producer, rows: int) -> int:
-    """With a margin, since a worker that runs out must ask again and copy. What isn't used is given back."""
-    return int(min(1.25 * rows * stream.row_bytes + 4 * KIB, producer.hello.arena_bytes))
+    """With a margin, since a worker that runs out must ask again and copy. What isn't used is given back.
+
+    Rows of one size need none, and their chunks then fit each other's holes.
+    """
+    margin = min(0.25, 4 * stream.row_spread)
+    return int(min((1 + margin) * rows * stream.row_bytes + 4 * KIB, producer.hello.arena_bytes))
 
 
 def adapt_reach(stream: Stream) -> None:
     """Each tick. Look further ahead if a trainer waits while workers idle, as behind a slow row or over a far link."""
-    idle = sum(len(producer.leases) for producer in stream.producers) < LEASES_PER_WORKER * stream.workers
-    held_up = idle and not stream.hungry and any(reader.need for reader in stream.readers)
-    reach = min(_MOST_REACH, 2 * stream.reach) if held_up else max(1.0, 0.98 * stream.reach)
+    reach = min(_MOST_REACH, 2 * stream.reach) if stream.held_up else max(1.0, 0.98 * stream.reach)
     stream.measured |= reach != stream.reach
-    stream.reach = reach
+    stream.reach, stream.held_up = reach, False
 
 
 def advise(stream: Stream) -> Advice:
@@ -108,7 +110,7 @@ def advise(stream: Stream) -> Advice:
         ahead = max(ahead, (_CHUNKS_AHEAD * workers + 2 * tasks) * task_rows)
     if not order.plain:
         ahead = max(ahead, open_lanes(stream) * max(order.turn, _LANE_CHUNKS_AHEAD * one_each / workers))
-    ahead *= stream.reach
+    ahead = max(ahead, min(ahead * stream.reach, _CHUNKS_AHEAD * workers * CHUNK_BYTES / max(1.0, stream.row_bytes)))
     if stream.row_bytes:
         ahead = min(ahead, sum(map(job_share_bytes, producers)) / stream.row_bytes)
     elif not order.plain:

@@ -277,6 +277,7 @@ class BrokerState:
         if place:
             producer.streams[stream].add(rows, made.seconds)
             row_bytes = place.size / rows
+            stream.row_spread = max(min(0.25, abs(stream.row_bytes / row_bytes - 1)), 0.7 * stream.row_spread)
             stream.row_bytes = 0.5 * (row_bytes + stream.row_bytes) if rows < 8 and stream.row_bytes else row_bytes
         if extent.last and stream.info.order.phase_of(made.chunk.lane.task)[0].short:
             stream.short_task_rows = 0.25 * extent.stop + 0.75 * (stream.short_task_rows or extent.stop) or 0.5
