@@ -179,7 +179,7 @@ def test_decode_gives_each_mode_and_scales_16_bits():
         (lambda: image.resize(8, interpolation="area"), "bilinear"),
         (lambda: image.random_resized_crop(8, scale=(1, 0.5)), "least, most"),
         (lambda: image.flip(50), "from 0 to 1"),
-        (lambda: image.flip(PHOTO), "p takes"),
+        (lambda: image.flip(PHOTO), "Call the step"),
         (lambda: image.rotate(float("nan")), "finite"),
         (lambda: image.color_jitter(hue=0.7), "hue"),
         (lambda: image.normalize(0, 0), "std"),
@@ -211,8 +211,3 @@ def test_bad_arguments_are_named(build, message):
 def test_bad_samples_are_explained(step, sample, message):
     with pytest.raises(ShapeError, match=message):
         step(sample)
-
-
-def test_a_step_that_was_not_called_says_so():
-    with pytest.raises(UsageError, match="Call the step"):
-        fl.image.flip(Image.new("RGB", (20, 20)))

@@ -69,7 +69,7 @@ class Example:
     [
         ([{"n": 2**53 + 1}, {"n": 0.5}], r"field \['n'\] mixes float64 and int64"),
         ([{"n": 2**70}], r"field \['n'\] has an integer"),
-        ([Example(1)], "is a Example.*dataclasses.asdict"),
+        ([Example(1)], "is an Example.*dataclasses.asdict"),
         ([{(1, 2): 3}], "Keys must be strings or integers"),
         ([{"x": np.zeros(2, [("a", "i4")])}], r"field \['x'\] has dtype"),
         ([{"a": 1}] * 9 + [{"a": 1, "b": 2}], r"(?s)(?=.*(row|sample) 9).*has the key 'b'"),
