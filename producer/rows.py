@@ -82,8 +82,10 @@ class Rows(Node):
         return rows
 
     def tabled(self, at: Array, epoch: int) -> Table:
-        if self.columnar or len(at) < _PACKED_ROWS:
-            return self.table(at, epoch) if self.columnar else tabulate(self.listed(at, epoch))
+        if self.columnar:
+            return self.table(at, epoch)
+        if len(at) < _PACKED_ROWS:
+            return tabulate(self.listed(at, epoch))
         table, error = Packer().pack(self.lazily(at, epoch), len(at), sys.maxsize)
         if error:
             self._blame(error, int(at[table.rows]), epoch)
