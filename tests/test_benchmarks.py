@@ -81,3 +81,40 @@ def test_wrong_arguments_are_refused_before_anything_is_timed(arguments, message
 
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_a_line_ends_with_the_lowest_rate_over_the_peers():
+    from benchmarks.markdown import line
+
+    assert line("won", {"a": 3000, "b": 1500, "peer": 1000}, "peer") == "| won | 3,000 | 1,500 | 1,000 | 1.50 |"
+    assert line("lost", {"a": 30, "b": 5, "peer": 10}, "peer") == "| lost | 30 | 5 | 10 | **0.50** |"
+    assert line("alone", {"a": 30, "peer": None}, "peer") == "| alone | 30 |  |  |"
+
+
+def test_both_sides_of_each_wide_case_give_batches_of_one_kind():
+    torch = pytest.importorskip("torch")
+    from benchmarks.wide.cases import cases
+
+    def kind(batch):
+        """Each field's axes, and the length of the first. Padding decides the others."""
+        if isinstance(batch, dict):
+            return {key: kind(field) for key, field in batch.items()}
+        if hasattr(batch, "shape") or isinstance(batch, int):
+            return (leaf := torch.as_tensor(batch)).dtype, leaf.ndim, leaf.shape[:1]
+        return list(map(kind, batch)) if hasattr(batch[0], "shape") else len(batch)
+
+    for name, make in cases(100_000).items():
+        case = make()
+        assert kind(next(iter(case.batched()))) == kind(next(iter(case.dataloader(0)))), name
+
+
+def test_wide_prints_a_table_with_workers_and_one_without():
+    pytest.importorskip("torch")
+    ways = [f"--way={way}" for way in ("subscribe", "DataLoader", "plain", "DataLoader, 0 workers")]
+
+    done = python("-m", "benchmarks.wide", "bucket", "--rows=10000", "--seconds=0.05", *ways)
+
+    assert done.returncode == 0, done.stderr
+    lines = [line.strip("| ").split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")]
+    assert [line[0] for line in lines] == ["With workers", "generator, bucket", "In this process", "generator, bucket"]
+    assert all(float(cell.strip("*").replace(",", "")) >= 0 for line in lines[1::2] for cell in line[1:])

@@ -1,9 +1,11 @@
 """Each case is one piece of work, written once as a pipeline and once as a DataLoader's user would write it."""
 
 import random
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch.utils import data
 import feedline as fl
 
 SHARDS = 256
+PACKED_TOKENS, WINDOW_ROWS = 1024, 32
+BOUNDARIES, BUCKET_ROWS = [64, 128, 256, 384], 32
 
 
 @cache
@@ -60,13 +64,22 @@ class Case:
     batch_size: int | None
     pad: Any = None
     peer_options: dict[str, Any] = field(default_factory=dict)
+    collate_fn: Any = None
+    sizes_vary: bool = False  # Both sides make their own batches, so each one's rows are counted.
+
+    @property
+    def step_rows(self) -> int | None:
+        return None if self.sizes_vary else self.batch_size or 1
 
     def batched(self) -> Any:
-        return self.pipeline.batch(self.batch_size, pad=self.pad) if self.batch_size else self.pipeline
+        if not self.batch_size:
+            return self.pipeline
+        return self.pipeline.batch(self.batch_size, pad=self.pad, collate_fn=self.collate_fn)
 
     def dataloader(self, workers: int) -> Any:
         shuffle = not isinstance(self.dataset, data.IterableDataset) and "sampler" not in self.peer_options
-        return data.DataLoader(self.dataset, self.batch_size, shuffle, num_workers=workers, **self.peer_options)
+        options = {"batch_size": self.batch_size, "collate_fn": self.collate_fn, **self.peer_options}
+        return data.DataLoader(self.dataset, shuffle=shuffle, num_workers=workers, **options)
 
 
 def tiny(index: int) -> Any:
@@ -109,6 +122,28 @@ def huge(index: int) -> Any:
     return pool(2, 12_500_000)[index % 2]
 
 
+def features(index: int) -> Any:
+    return pool(512, 16)[index % 512]
+
+
+@cache
+def corpus() -> np.ndarray:
+    return np.random.default_rng(0).integers(1, 50_000, 1024, np.int32)
+
+
+def tokens(index: int) -> Any:
+    return corpus()[: 16 + index * 37 % 497]
+
+
+def centred(values: Any) -> Any:
+    return values - 0.5
+
+
+def tiny_centred(index: int) -> Any:
+    values, label = tiny(index)
+    return centred(values), label
+
+
 def noisy(row: Any) -> Any:
     return row[0] + random.random(), row[1]
 
@@ -141,6 +176,47 @@ def padded(rows: list[Any]) -> Any:
     return pad_sequence(list(map(torch.as_tensor, rows)), batch_first=True)
 
 
+def packed(documents: Iterator[Any]) -> Iterator[Any]:
+    held, count = [], 0
+    for document in documents:
+        held.append(document)
+        count += len(document)
+        if count >= PACKED_TOKENS:
+            joined = np.concatenate(held)
+            yield joined[:PACKED_TOKENS]
+            held, count = [joined[PACKED_TOKENS:]], count - PACKED_TOKENS
+
+
+def zero_padded(rows: list[Any]) -> Any:
+    batch = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
+    for at, row in enumerate(rows):
+        batch[at, : len(row)] = row
+    return batch
+
+
+def bucketed(rows: Iterator[Any]) -> Iterator[Any]:
+    buckets: list[list[Any]] = [[] for _ in range(len(BOUNDARIES) + 1)]
+    for row in rows:
+        bucket = buckets[bisect_left(BOUNDARIES, len(row))]
+        bucket.append(row)
+        if len(bucket) == BUCKET_ROWS:
+            yield zero_padded(bucket)
+            bucket.clear()
+    yield from map(zero_padded, filter(None, buckets))
+
+
+def sliding(rows: Iterator[Any]) -> Iterator[Any]:
+    run: deque[Any] = deque(maxlen=WINDOW_ROWS)
+    for row in rows:
+        run.append(row)
+        if len(run) == WINDOW_ROWS:
+            yield np.array(run)
+
+
+def simulate(steps: int) -> Iterator[Any]:
+    return map(tiny, range(steps))
+
+
 def with_none(rows: list[Any]) -> Any:
     return {"x": torch.from_numpy(np.stack([row["x"] for row in rows])), "label": [row["label"] for row in rows]}
 
@@ -167,6 +243,40 @@ def cases(length: int) -> dict[str, Callable[[], Case]]:
         weights = data.WeightedRandomSampler(np.repeat([3, 1], length // 2), length)
         return Case(fl.mix(halves, [3, 1], size=length), rows, 256, peer_options={"sampler": weights})
 
+    def in_memory() -> Case:
+        columns = np.arange(8 * length, dtype=np.float32).reshape(length, 8), np.arange(length)
+        dataset = data.TensorDataset(*map(torch.from_numpy, columns))
+        # The peer, too, gathers a batch in one call.
+        gather = {"batch_size": None, "sampler": data.BatchSampler(data.RandomSampler(dataset), 256, drop_last=False)}
+        return Case(fl.arrays(columns).shuffle(), dataset, 256, peer_options=gather)
+
+    def sampled() -> Case:
+        rows, sampler = Rows(tiny, length), data.WeightedRandomSampler(1 + np.arange(length) % 3, length)
+        return Case(fl.indexed(rows, sampler=sampler), rows, 256, peer_options={"sampler": sampler})
+
+    def zipped() -> Case:
+        sides = Rows(features, length), Rows(int, length)
+        return Case(fl.zip(*map(fl.indexed, sides)).shuffle(), data.StackDataset(*sides), 256)
+
+    def joined() -> Case:
+        parts = [Rows(tiny, length // 4) for _ in range(4)]
+        return Case(fl.concat(*map(fl.indexed, parts)).shuffle(), data.ConcatDataset(parts), 256)
+
+    def part() -> Case:
+        rows, kept = Rows(tiny, length), length // 2
+        by_hand = data.Subset(rows, torch.randperm(length)[:kept].tolist())
+        return Case(fl.indexed(rows).split(0.9, 0.1)[0].take(kept).shuffle(), by_hand, 256)
+
+    def buckets() -> Case:
+        shard = Shard(tokens, length)
+        pipeline = fl.sharded(shard, SHARDS).shuffle().bucket(len, BOUNDARIES, size=BUCKET_ROWS)
+        return Case(pipeline, Generated(shard, bucketed), None, sizes_vary=True)
+
+    def collated() -> Case:
+        rows = Rows(tokens, length)
+        return Case(fl.indexed(rows).shuffle(), rows, 32, collate_fn=zero_padded)
+
+    iterable = Generated(Shard(tiny, length))
     even = Generated(Shard(tiny, length), lambda rows: filter(is_even, rows))
     return {
         "dict of 50 fields": indexed(fifty_fields, 64),
@@ -192,4 +302,16 @@ def cases(length: int) -> dict[str, Callable[[], Case]]:
             tiny, lambda p: p.flat_map(four_of), lambda rows: (one for row in rows for one in four_of(row)), 256
         ),
         "generator, shuffle buffer": generated(tiny, lambda p: p.shuffle(buffer=10_000), buffered, 256),
+        "arrays": in_memory,
+        "a weighted sampler": sampled,
+        "zip": zipped,
+        "concat": joined,
+        "split, take": part,
+        "map of a field": stepped(tiny, lambda p: p.map(centred, field=0), Rows(tiny_centred, length), 256),
+        "batch with a collate_fn": collated,
+        "generator, apply that packs": generated(tokens, lambda p: p.apply(packed), packed, 32),
+        "generator, bucket": buckets,
+        "generator, window": generated(features, lambda p: p.window(WINDOW_ROWS), sliding, 256),
+        "IterableDataset": lambda: Case(fl.sharded(iterable, SHARDS).shuffle(), iterable, 256),
+        "live": lambda: Case(fl.live(partial(simulate, length)), iterable, 256),
     }
