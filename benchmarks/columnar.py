@@ -2,6 +2,7 @@
 
 Both sides shuffle, have equally many workers and give the same columns. The DataLoader is timed in two ways: with a
 `__getitem__` for each row, as it is usually written, and tuned, with one vectorised read for each batch.
+A stream shuffles through a buffer, and is also timed beside an IterableDataset that parses as it goes, in both ways.
 The time of the first epoch is worked out from that to the first batch and the rate.
 """
 
@@ -29,6 +30,8 @@ from benchmarks.timing import rate
 BATCH_SIZE = 256
 BLOCK_ROWS = 4096  # An input repeats one block of random rows.
 CHUNK_ROWS = 16
+BUFFER_ROWS = 100_000  # What a reader gives a shuffle when it chooses to stream.
+STREAMABLE = ("parquet", "csv", "jsonl", "text")
 
 
 def pictures() -> tuple[np.ndarray, np.ndarray]:
@@ -170,7 +173,9 @@ class ByBatch(ByRow):
         return {name: np.asarray(column[rising]) for name, column in self.columns.items()}
 
 
-def stack_numpy(rows: list[dict[str, Any]]) -> dict[str, Any]:
+def stack_numpy(rows: list[Any]) -> Any:
+    if isinstance(rows[0], str):
+        return rows
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     return {name: column if name == "text" else np.array(column) for name, column in columns.items()}
 
@@ -190,7 +195,8 @@ def time_feedline(kind: str, path: str, settings: Settings, workers: int, **opti
 
     began = time.perf_counter()
     source = getattr(fl, f"read_{kind.partition('-')[0]}")(path, **options)
-    with closing(feedline_batches(source.shuffle(seed=0).batch(BATCH_SIZE), workers)) as batches:
+    shuffled = source.shuffle(seed=0, buffer=BUFFER_ROWS if options else None)
+    with closing(feedline_batches(shuffled.batch(BATCH_SIZE), workers)) as batches:
         return {"Feedline, streamed" if options else "Feedline": timed(batches, began, settings)}
 
 
@@ -206,6 +212,20 @@ def time_dataloader(kind: str, path: str, settings: Settings, workers: int) -> d
         with closing(dataloader_batches(dataset(columns), workers, **options)) as batches:
             results[f"DataLoader {name}"] = timed(batches, time.perf_counter() - reading_s, settings)
             results[f"DataLoader {name}"]["rows"] = len(dataset(columns))
+    return results
+
+
+def time_iterable(kind: str, path: str, settings: Settings, workers: int) -> dict[str, Any]:
+    from benchmarks.systems.stream_loaders import StreamByBatch, StreamByRow
+
+    results = {}
+    for name, dataset, options in (
+        ("by row", StreamByRow, {"batch_size": BATCH_SIZE, "collate_fn": stack_numpy}),
+        ("by batch", StreamByBatch, {"batch_size": None, "collate_fn": dict}),
+    ):
+        began = time.perf_counter()
+        with closing(dataloader_batches(dataset(kind, path, BUFFER_ROWS, BATCH_SIZE), workers, **options)) as batches:
+            results[f"Iterable {name}"] = timed(batches, began, settings)
     return results
 
 
@@ -235,12 +255,12 @@ def main(
 ) -> None:
     if child:
         system, path = child
-        time_it = time_dataloader if system == "dataloader" else time_feedline
+        time_it = {"dataloader": time_dataloader, "iterable": time_iterable}.get(system, time_feedline)
         options = {"stream": True} if system == "streamed" else {}
         print(json.dumps(time_it(kinds[0], path, Settings(seconds), workers, **options)))
         return
-    titles = f"{'rows/s':>12}{'of best peer':>14}{'first batch':>13}{'first epoch':>13}{'peak memory':>13}"
-    print(f"{'input':20}{'loader':22}{titles}")
+    titles = f"{'rows/s':>12}{'of DataLoader':>15}{'of Iterable':>13}{'first batch':>13}{'first epoch':>13}"
+    print(f"{'input':20}{'loader':22}{titles}{'peak memory':>13}")
     for kind in kinds or WRITERS:
         for size in megabytes:
             with tempfile.TemporaryDirectory() as folder:
@@ -250,12 +270,16 @@ def main(
                 best = max(result["rate"] for result in results.values())
                 rows = max(result["rows"] for result in results.values())
                 results |= measure("feedline", kind, path, seconds, workers)
-                if streamed and kind in ("parquet", "csv", "jsonl", "text"):
-                    results |= measure("streamed", kind, path, seconds, workers)
+                best_stream = None
+                if streamed and kind in STREAMABLE:
+                    streams = measure("iterable", kind, path, seconds, workers)
+                    best_stream = max(result["rate"] for result in streams.values())
+                    results |= streams | measure("streamed", kind, path, seconds, workers)
                 for name, result in results.items():
+                    of_stream = f"{result['rate'] / best_stream:.2f}x" if best_stream else ""
                     print(
                         f"{f'{kind}, {path.stat().st_size / 1e6:.0f} MB':20}{name:22}{result['rate']:12,.0f}"
-                        f"{result['rate'] / best:13.2f}x{result['start_s']:11.1f} s"
+                        f"{result['rate'] / best:14.2f}x{of_stream:>13}{result['start_s']:11.1f} s"
                         f"{result['start_s'] + rows / result['rate']:11.1f} s{result['peak_mib']:9,.0f} MiB",
                         flush=True,
                     )
