@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from feedline.protocol.dtypes import Array, Dtype
+from feedline.protocol.runs import joined_rows
 
 Selection: TypeAlias = "range | Array"  # Row numbers.
 Allocator: TypeAlias = Callable[[tuple[int, ...], Dtype], Array]
@@ -92,11 +93,7 @@ class Ragged:
             return Ragged(self.shapes[rows.start : rows.stop], self.data[offsets[rows.start] : offsets[rows.stop]])
         if not len(rows):
             return self.select(range(0))
-        # Neighbouring rows are copied as one run.
-        breaks = np.flatnonzero(rows[1:] != rows[:-1] + 1)
-        firsts, lasts = np.append(rows[0], rows[breaks + 1]), np.append(rows[breaks], rows[-1])
-        runs = map(self.data.__getitem__, map(slice, offsets[firsts].tolist(), offsets[lasts + 1].tolist()))
-        return Ragged(self.shapes[rows], np.concatenate(list(runs)))
+        return Ragged(self.shapes.take(rows, axis=0), joined_rows(self.data, offsets, rows))
 
 
 class Scattered(Ragged):

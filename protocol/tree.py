@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, pairwise, repeat, starmap
+from io import BytesIO
+from itertools import chain, repeat, starmap
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ import numpy as np
 from feedline.protocol import oddities
 from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import ProtocolError, ShapeError, UsageError
+from feedline.protocol.runs import ARROW_ROWS, as_arrow, loaded_arrow
 from feedline.protocol.table import (
     CONTAINERS,
     LARGE_BLOB_BYTES,
@@ -240,17 +242,18 @@ def samples(table: Table, convert: Convert | None = None) -> Iterator[Sample]:
 
 
 def strings(kind: str, column: Ragged, start: int, stop: int) -> list[Any]:
-    """Those rows of a "str" or "bytes" column. Short ones are cut from one copy, which stays in the cache."""
+    """Those rows of a "str" or "bytes" column."""
     offsets = column.offsets[start : stop + 1]
     if offsets[-1] - offsets[0] > LARGE_BLOB_BYTES * (stop - start):
         blobs = list(map(_blob, column.select(range(start, stop)).flat_rows()))
         return _texts(blobs) if kind == "str" else blobs
-    data: Any = column.data[offsets[0] : offsets[-1]].tobytes()
-    ends = (offsets - offsets[0]).tolist()
-    if kind == "str" and data.isascii():
-        data, kind = data.decode("ascii"), "ascii"
-    rows = [data[a:b] for a, b in pairwise(ends)]
-    return _texts(rows) if kind == "str" else rows
+    if kind == "str" and stop - start >= ARROW_ROWS and (pa := loaded_arrow()):
+        with suppress(pa.ArrowException):  # It refuses lone surrogates.
+            texts: list[str] = as_arrow(pa.large_string(), column.data, offsets).to_numpy(zero_copy_only=False).tolist()
+            return texts
+    joined = BytesIO(column.data[offsets[0] : offsets[-1]].tobytes())
+    blobs = list(map(joined.read, column.shapes[start:stop, 0].tolist()))
+    return _texts(blobs) if kind == "str" else blobs
 
 
 def _blob(row: Array) -> bytes:
@@ -260,6 +263,8 @@ def _blob(row: Array) -> bytes:
 
 
 def _texts(blobs: list[bytes]) -> list[str]:
+    with suppress(UnicodeDecodeError):  # Quicker with no arguments.
+        return list(map(bytes.decode, blobs))
     try:
         return list(map(bytes.decode, blobs, *_UTF_8))
     except UnicodeDecodeError:

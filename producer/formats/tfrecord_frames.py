@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from feedline.producer.formats.paths import FileError, is_url, naming, open_binary
 from feedline.protocol.extras import need
+from feedline.protocol.runs import at_each_byte
 
 BLOCK_BYTES = 1 << 20  # Large enough for numpy to pay, and small enough to hold for each open shard.
 MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
@@ -75,11 +76,6 @@ def read_blocks(path: str) -> Iterator[Block]:
 def _block_bytes(record_bytes: int) -> int:
     """Parsing a block costs much the same for one record as for a hundred."""
     return min(max(BLOCK_BYTES, FEW_RECORDS * record_bytes), 4 * BLOCK_BYTES)
-
-
-def at_each_byte(data: Any, dtype: str) -> NDArray[Any]:
-    """A view of `data` whose item i starts at byte i."""
-    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=1)
 
 
 def _find_records(data: bytes) -> list[int]:

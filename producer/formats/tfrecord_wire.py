@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.producer.formats.tfrecord_frames import Block, Offsets, at_each_byte
+from feedline.producer.formats.tfrecord_frames import Block, Offsets
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.extras import need
+from feedline.protocol.runs import at_each_byte, joined_runs
 from feedline.protocol.table import Form, Ragged, Table
 
 # An item for each record: one array, if they all hold equally many numbers. None stands for a missing feature.
@@ -250,9 +251,7 @@ class _Parser:
         sizes = ends - starts
         if len(sizes) and sizes[0] and (sizes == sizes[0]).all():
             return at_each_byte(self.data, f"V{sizes[0]}")[starts].view(np.uint8)
-        if sizes.sum() > 32 * len(sizes):
-            return np.frombuffer(bytearray().join(_slices(self.data, starts, ends)), np.uint8)
-        return self.bytes[np.repeat(ends - np.cumsum(sizes), sizes) + np.arange(sizes.sum())]
+        return joined_runs(self.bytes, starts, sizes) if len(sizes) else self.bytes[:0].copy()
 
 
 def _slices(data: Any, starts: Offsets, ends: Offsets) -> list[Any]:
