@@ -65,6 +65,13 @@ def nulls_of(array: Any) -> NDArray[np.bool_] | None:
     return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
 
 
+def offsets_of(strings: Any) -> NDArray[Any]:
+    """Where each starts in the array's data, and where the last one ends."""
+    is_large = strings.type in (arrow().large_string(), arrow().large_binary())
+    offsets = np.frombuffer(strings.buffers()[1], np.int64 if is_large else np.int32, strings.offset + len(strings) + 1)
+    return offsets[strings.offset :]
+
+
 def whole(column: Any) -> Any:
     """A table's column as one array."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -90,18 +97,16 @@ def to_column(name: str, array: Any, selection: Selection) -> Any:
     if is_list(kind):
         return _lists(name, array, selection)
     is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
-    is_large = pa.types.is_large_string(kind) or pa.types.is_large_binary(kind)
-    if len(array) and not array.null_count and (is_text or is_large or pa.types.is_binary(kind)):
+    if len(array) and not array.null_count and (is_text or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
         # Arrow's layout is a chunk's, so no Python string is made before the trainer.
-        _, offsets, data = array.buffers()
-        ends = np.frombuffer(offsets, np.int64 if is_large else np.int32, array.offset + len(array) + 1)[array.offset :]
-        return _ragged("str" if is_text else "bytes", np.diff(ends), np.frombuffer(data, np.uint8)[ends[0] : ends[-1]])
+        ends, data = offsets_of(array), np.frombuffer(array.buffers()[2], np.uint8)
+        return _ragged("str" if is_text else "bytes", np.diff(ends), data[ends[0] : ends[-1]])
     kinds = object if pa.types.is_null(kind) else str if is_text else bytes
     return _filled(name, array.to_numpy(zero_copy_only=False).tolist(), array, selection, kinds)
 
 
 def _ragged(kind: Any, lengths: NDArray[Any], values: NDArray[Any]) -> Table:
-    return Table(Form(kind), [Ragged(lengths.astype(np.int64)[:, None], values)], len(lengths))
+    return Table(Form(kind), [Ragged(lengths.astype(np.int64, copy=False)[:, None], values)], len(lengths))
 
 
 def _filled(name: str, items: list[Any], array: Any, selection: Selection, kinds: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from feedline.producer.formats.paths import FileError, is_url, naming, open_binary, relative_names
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 UNPACK_LIMIT_BYTES = 2 << 30  # What a reader copies unasked where it has another way: seconds of work at the start.
 STAMP_BYTES = 1 << 14
 COPY_BYTES = 1 << 20

@@ -9,7 +9,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,17 +17,17 @@ from feedline.producer.formats.columns import UNNAMED, Columns, Selection, match
 from feedline.producer.formats.columns_arrow import arrow, arrow_types, whole
 from feedline.producer.formats.columns_tables import Format, read_tables
 from feedline.producer.formats.csv_layout import Layout, Options, find_layout
-from feedline.producer.formats.csv_rows import row_start, whole_rows
+from feedline.producer.formats.csv_rows import whole_rows
+from feedline.producer.formats.csv_seams import is_in_quotes, likely_row, next_row
 from feedline.producer.formats.csv_values import MISSING, Column
-from feedline.producer.formats.paths import FileError, Paths, expand
-from feedline.producer.formats.text import Part, blocks, checked_encoding, line_shards
+from feedline.producer.formats.paths import FileError, Paths, expand, naming, open_binary
+from feedline.producer.formats.text import Lines, Part, blocks, checked_encoding, line_shards
 from feedline.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
 TOTAL = re.compile(rb'(?i)"?(grand )?(totals?|sum):?"?[,;\t|]')
-SEAM_BYTES = 1 << 20  # What is looked at to find a row's start in the middle of a file.
 
 
 def read_csv(
@@ -85,26 +85,23 @@ class _Csv(Format):
         self._columns: dict[str, Column] = {}
 
     def shards(self, path: str, shard_bytes: int) -> list[Any]:
-        @functools.cache
-        def layout() -> Layout:
-            return find_layout(next(blocks(path, self._encoding))[1], path, self._layout)
-
-        def next_row(file: BinaryIO) -> int | None:
-            at, lines = file.tell(), file.read(SEAM_BYTES)
-            start = row_start(lines[: lines.rfind(b"\n") + 1], layout(), self._layout)
-            return None if start is None else at + start
-
-        first, *others = line_shards(path, self._encoding, shard_bytes, next_row)
+        layout = functools.cache(lambda: self._layout_of(path))
+        first, *others = line_shards(
+            path, self._encoding, shard_bytes, lambda file: likely_row(file, layout(), self._layout)
+        )
         return [first, *(part._replace(layout=dataclasses.replace(layout(), first_line=1)) for part in others)]
 
     def tables(self, shard: Any) -> Iterator[Any]:
+        is_part = isinstance(shard, Part)
+        if is_part and shard.start and self._layout.quotes:
+            shard = self._from_its_first_row(shard)
         lines = blocks(shard, self._encoding)
         first = next(lines)
-        is_part = isinstance(shard, Part)
-        layout = (is_part and shard.layout) or find_layout(first[1], shard, self._layout)
+        layout = (is_part and shard.layout) or find_layout(first.text, shard, self._layout)
         places = self._places(layout, shard)
         rows, last = 0, b""
-        for line, text in whole_rows(itertools.chain([first], lines), shard, layout, self._layout):
+        overhang = functools.partial(self._overhang, shard, layout)
+        for line, text in whole_rows(itertools.chain([first], lines), shard, layout, self._layout, overhang):
             arrays = self._parse_known(text, layout, places)
             if arrays is None:
                 strings = self._parse_strings(text, layout, places, shard, line)
@@ -121,6 +118,23 @@ class _Csv(Format):
             warnings.warn(
                 f"the last row of {shard!r} looks like totals, and is read as a row: {last!r:.80}", stacklevel=1
             )
+
+    def _layout_of(self, path: str) -> Layout:
+        return find_layout(next(blocks(path, self._encoding)).text, path, self._layout)
+
+    def _from_its_first_row(self, part: Part) -> Part:
+        """A row belongs to the part that it starts in, even where a cut has gone through one of its values."""
+        with naming(part.path), open_binary(part.path) as file:
+            if not is_in_quotes(file, part.start, part.layout, lambda: self._layout_of(part.path).first_line - 1):
+                return part
+            start = next_row(file, part.start, part.layout, part.path)
+        return part._replace(start=min(start, part.end or start))
+
+    def _overhang(self, shard: str | Part, layout: Layout) -> Iterator[Lines]:
+        if isinstance(shard, Part) and shard.end is not None:
+            with naming(shard.path), open_binary(shard.path) as file:
+                end = next_row(file, shard.end, layout, shard.path)
+            yield from blocks(Part(shard.path, shard.end, end), self._encoding)
 
     def _places(self, layout: Layout, path: str) -> dict[str, int]:
         """Where each column to give lies in this file's rows."""

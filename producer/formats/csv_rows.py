@@ -3,47 +3,35 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.producer.formats.csv_layout import Layout, Options
 from feedline.producer.formats.paths import FileError
-from feedline.producer.formats.text import LINE_END, MAX_ROW_BYTES, count_lines
+from feedline.producer.formats.text import LINE_END, MAX_ROW_BYTES, SPACE, Lines, count_lines
 
 QUOTED = b"\xff"  # Stands for a quoted field. UTF-8 never has this byte.
-QUOTE, SPACE = b'" '
-
-
-def row_start(lines: bytes, layout: Layout, options: Options) -> int | None:
-    """Where a row starts among these lines from the middle of a file, if they show that.
-
-    An odd number of quotes after ordinary text either closes a field or is text in an unquoted one. Whatever came
-    before, no field is open after it. Lines that neither open nor close a field are taken for rows if they all have
-    the table's width; should they be one field after all, the part before them is refused for its open quote.
-    """
-    if not options.quotes:
-        return 0
-    mark = layout.delimiter.encode()
-    if b'"' not in lines.replace(b'""', b""):
-        widths = {line.count(mark) + 1 for line in lines.splitlines() if line.strip()}
-        return 0 if widths == {len(layout.names)} != {1} else None
-    closed = re.search(rb'"(?<=[^"%b\r\n ]")(?:"")*(?!")' % re.escape(mark), lines)
-    if closed is None:
-        return None
-    for piece in re.compile(rb"%b|(\n)" % _quoted_field(layout)).finditer(lines.replace(b"\r", b"\n"), closed.end()):
-        if piece[1] and lines[piece.start()] == LINE_END:
-            return piece.end()
-    return None
+QUOTE = ord('"')
+MAX_QUOTED_BYTES = MAX_ROW_BYTES // 4  # A quote that stays open for longer is taken for one that is never closed.
 
 
 def whole_rows(
-    blocks: Iterable[tuple[int, bytes]], path: str, layout: Layout, options: Options
+    blocks: Iterable[Lines], path: str, layout: Layout, options: Options, overhang: Callable[[], Iterable[Lines]]
 ) -> Iterator[tuple[int, bytes]]:
-    """Cut runs of lines anew, below the header and outside quotes. Unless verbatim, padding and empty rows go."""
+    """Cut runs of lines anew, below the header and outside quotes. Unless verbatim, padding and empty rows go.
+
+    `overhang` gives the rest of a row that the blocks leave open.
+    """
+
+    def runs() -> Iterator[Lines]:
+        yield from blocks
+        if rest:
+            yield from (lines._replace(first=layout.first_line) for lines in overhang())
+
     rest, line = b"", layout.first_line
-    for first, block in blocks:
+    for first, block, _ in runs():
         if first < layout.first_line:
             block = block.split(b"\n", layout.first_line - first)[-1]
         if not rest:
@@ -53,13 +41,17 @@ def whole_rows(
         yield line, rows
         if rest:
             line += count_lines(text) - count_lines(rest)
-        if len(rest) > MAX_ROW_BYTES // 4:
+        if len(rest) > MAX_QUOTED_BYTES:
             break
     if rest:
-        raise FileError(
-            f"a quote in the row on line {line:,} of {path!r} is never closed. "
-            "The file is cut short or, if quotes are ordinary text in it, needs quotes=False."
-        )
+        raise never_closed(f"in the row on line {line:,} of {path!r}")
+
+
+def never_closed(where: str) -> FileError:
+    return FileError(
+        f"a quote {where} is never closed, or only after more than {MAX_QUOTED_BYTES >> 20} MiB. "
+        "The file is cut short or, if quotes are ordinary text in it, needs quotes=False."
+    )
 
 
 def _cut_if_tidy(text: bytes, layout: Layout, options: Options) -> tuple[bytes, bytes] | None:
@@ -91,7 +83,7 @@ def _cut_if_tidy(text: bytes, layout: Layout, options: Options) -> tuple[bytes, 
 
 def _cut_and_tidy(text: bytes, layout: Layout, options: Options, path: str, line: int) -> tuple[bytes, bytes]:
     mark = layout.delimiter.encode()
-    pieces = re.split(rb"(%b)" % _quoted_field(layout), text) if options.quotes and b'"' in text else [text]
+    pieces = re.split(rb"(%b)" % quoted_field(layout), text) if options.quotes and b'"' in text else [text]
     outside, inside = QUOTED.join(pieces[::2]), pieces[1::2]
     if inside and (stray := re.search(rb"\xff *[^ %b\n]" % re.escape(mark), outside)):
         field = outside.count(QUOTED, 0, stray.start())
@@ -107,7 +99,7 @@ def _cut_and_tidy(text: bytes, layout: Layout, options: Options, path: str, line
     return _joined(tidy, fields), _joined(outside[end:], inside[done:])
 
 
-def _quoted_field(layout: Layout) -> bytes:
+def quoted_field(layout: Layout) -> bytes:
     """A pattern for one, also if it is still open at the end."""
     opening = rb'(?<![^%b\n]) *"' if layout.spaced else rb'"(?<![^%b\n]")'
     return opening % re.escape(layout.delimiter.encode()) + rb'[^"]*(?:""[^"]*)*(?:"|\Z)'

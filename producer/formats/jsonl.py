@@ -12,7 +12,7 @@ from feedline.producer.formats.columns import UNNAMED, Columns, Selection, liste
 from feedline.producer.formats.columns_arrow import AS_JSON, arrow, arrow_types, is_list
 from feedline.producer.formats.columns_tables import Format, read_tables
 from feedline.producer.formats.paths import FileError, Paths, expand
-from feedline.producer.formats.text import blocks, checked_encoding, count_lines, line_shards
+from feedline.producer.formats.text import blocks, checked_encoding, line_shards
 from feedline.protocol.errors import UsageError
 
 if TYPE_CHECKING:
@@ -58,12 +58,13 @@ class _JsonLines(Format):
         return line_shards(path, self.options[1], shard_bytes)
 
     def tables(self, shard: Any) -> Iterator[Any]:
-        for line, block in blocks(shard, self.options[1]):
-            table = self._parse_known(block)
+        for line, block, ends in blocks(shard, self.options[1]):
+            table = self._parse_known(block, len(ends))
             try:
-                yield self._chosen(self._parse_learning(block, line, shard) if table is None else table)
+                table = self._chosen(self._parse_learning(block, line, shard) if table is None else table)
             except (arrow().ArrowException, OverflowError) as error:
                 raise FileError(f"in {shard!r}, at or after line {line:,}, a value doesn't fit: {error}") from None
+            yield table
 
     def check(self, files: list[str], *, seen_all: bool) -> None:
         if not self._kinds:
@@ -72,7 +73,7 @@ class _JsonLines(Format):
             if name not in self._kinds and (seen_all or name not in self.options[0]):
                 raise UsageError(f"no row read from {files[0]!r} has the key {name!r}: they have {listed(self._kinds)}")
 
-    def _parse_known(self, block: bytes) -> Any:
+    def _parse_known(self, block: bytes, lines: int) -> Any:
         if not self._named or _has_mixed(self._kinds):
             return None
         pa, parser = arrow(), arrow("json")
@@ -81,7 +82,7 @@ class _JsonLines(Format):
             at_once = parser.ReadOptions(use_threads=False, block_size=len(block) + 1)
             table = parser.read_json(pa.BufferReader(block), at_once, known)
             table.validate()
-            if table.num_rows == count_lines(block):
+            if table.num_rows == lines:
                 return table
         return None
 

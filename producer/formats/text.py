@@ -5,22 +5,26 @@ from __future__ import annotations
 import codecs
 import io
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.producer.formats.columns import UNNAMED, Selection
 from feedline.producer.formats.columns_arrow import arrow
 from feedline.producer.formats.columns_tables import Format, read_tables
 from feedline.producer.formats.paths import FileError, Paths, expand, is_gzip, naming, open_binary
 from feedline.protocol.errors import UsageError
+from feedline.protocol.runs import as_arrow
 
 if TYPE_CHECKING:
     from feedline.producer.pipeline import Pipeline
 
 BLOCK_CHARS = 1 << 20
 MAX_ROW_BYTES = 256 << 20  # Far above any real row, and well below the 2 GiB of an Arrow string array.
-LINE_END = ord("\n")
+LINE_END, SPACE = b"\n "
 
 
 def read_text(
@@ -88,33 +92,73 @@ def checked_encoding(name: str) -> str:
         raise UsageError(f"{name!r} is not a text encoding that Python knows") from None
 
 
-def blocks(path: str | Part, encoding: str) -> Iterator[tuple[int, bytes]]:
-    """Runs of whole lines in UTF-8, each line ending in "\\n", with the first one's number. At least one, if empty."""
-    with open_binary(path if isinstance(path, str) else path.path, decompress=True) as file:
-        source: Any = file
-        if isinstance(path, Part):
-            file.seek(path.start)
-            source = file if path.end is None else io.BufferedReader(_Until(file, path.end))
-        text = io.TextIOWrapper(source, encoding)
-        line = 1
-        block = _read(text, path).removeprefix("\ufeff".encode())
-        while True:
-            if len(block) > MAX_ROW_BYTES:
-                raise FileError(f"{path!r} has a line of over {MAX_ROW_BYTES >> 20} MiB, at or after line {line:,}")
-            yield line, block if block.endswith(b"\n") or not block else block + b"\n"
-            line += count_lines(block)
-            if not (block := _read(text, path)):
+class Lines(NamedTuple):
+    """Whole lines in UTF-8, each ending in "\\n"."""
+
+    first: int  # The first one's number.
+    text: bytes
+    ends: NDArray[np.intp]  # Where each "\\n" is.
+
+
+def blocks(path: str | Part, encoding: str) -> Iterator[Lines]:
+    """The lines, a run at a time. At least one run, if empty."""
+    runs, line = _runs(path, encoding), 1
+    for text in chain([next(runs, b"").removeprefix("\ufeff".encode())], runs):
+        if len(text) > MAX_ROW_BYTES:
+            raise FileError(f"{path!r} has a line of over {MAX_ROW_BYTES >> 20} MiB, at or after line {line:,}")
+        text += b"" if text.endswith(b"\n") or not text else b"\n"
+        ends = np.flatnonzero(np.frombuffer(text, np.uint8) == LINE_END)
+        yield Lines(line, text, ends)
+        line += len(ends)
+
+
+def _runs(path: str | Part, encoding: str) -> Iterator[bytes]:
+    """Each is BLOCK_CHARS characters and the rest of a line. The order of a stream's rows rests on these cuts."""
+    name, start, end, _ = path if isinstance(path, Part) else Part(path, 0, None)
+    with open_binary(name, decompress=True) as file, naming(name):
+
+        def from_start() -> Any:
+            file.seek(start)
+            return file if end is None else io.BufferedReader(_Until(file, end))
+
+        if encoding == "utf-8":
+            source = from_start()
+            while run := _read_unchanged(source):
+                yield run
+                start += len(run)
+            if run is not None:
                 return
+        yield from iter(partial(_read_decoded, io.TextIOWrapper(from_start(), encoding), path), b"")
 
 
 def count_lines(text: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == LINE_END))  # Six times as quick as bytes.count.
 
 
-def _read(text: io.TextIOWrapper, path: str | Part) -> bytes:
+def _read_unchanged(file: BinaryIO) -> bytes | None:
+    """The next run of a UTF-8 file, or None if decoding would change or refuse it."""
+    pieces, chars, is_ascii = [], BLOCK_CHARS, True
+    while chars and (piece := file.read(chars)):
+        pieces.append(piece)
+        is_ascii = is_ascii and piece.isascii()
+        chars = 0 if is_ascii else int(np.count_nonzero(np.frombuffer(piece, np.int8) < -64))  # These start none.
+    pieces.append(file.readline(MAX_ROW_BYTES))
+    run = b"".join(pieces)
+    if not (is_ascii and pieces[-1].isascii()):
+        try:
+            _between(run, np.array([0, len(run)])).validate(full=True)
+        except arrow().ArrowException:
+            return None
+    return None if b"\r" in run else run
+
+
+def _between(text: bytes, offsets: NDArray[np.int64]) -> Any:
+    return as_arrow(arrow().large_string(), np.frombuffer(text, np.uint8), offsets)
+
+
+def _read_decoded(text: io.TextIOWrapper, path: str | Part) -> bytes:
     try:
-        with naming(path if isinstance(path, str) else path.path):
-            return (text.read(BLOCK_CHARS) + text.readline(MAX_ROW_BYTES)).encode()
+        return (text.read(BLOCK_CHARS) + text.readline(MAX_ROW_BYTES)).encode()
     except UnicodeError as error:
         at = getattr(error, "start", 0)
         near = getattr(error, "object", b"")[max(0, at - 20) : at + 10]
@@ -135,9 +179,14 @@ class _Text(Format):
     def tables(self, shard: Any) -> Iterator[Any]:
         pa, compute = arrow(), arrow("compute")
         encoding, verbatim = self.options
-        for _, block in blocks(shard, encoding):
-            lines = compute.split_pattern(pa.array([block], pa.string()), "\n").flatten()[:-1]
+        for _, text, ends in blocks(shard, encoding):
+            edges = np.zeros(2 * len(ends) + 1, np.int64)  # Lines and line ends take turns.
+            edges[1::2], edges[2::2] = ends, ends + 1
+            pieces, kept = _between(text, edges), np.arange(0, 2 * len(ends), 2)
             if not verbatim:
-                is_blank = compute.or_(compute.utf8_is_space(lines), compute.equal(lines, ""))
-                lines = compute.ascii_rtrim(lines.filter(compute.invert(is_blank)), " ")
+                kept = kept[edges[:-1:2] < ends]
+            lines = pieces.take(kept)
+            # Any kind of space ends in a byte that is at most 32, if taken as signed.
+            if not verbatim and (np.frombuffer(text, np.int8)[edges[kept + 1] - 1] <= SPACE).any():
+                lines = compute.ascii_rtrim(lines.filter(compute.invert(compute.utf8_is_space(lines))), " ")
             yield pa.table({UNNAMED: lines})

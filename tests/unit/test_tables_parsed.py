@@ -7,6 +7,7 @@ import functools
 import gzip
 import io
 import json
+from collections import Counter
 
 import fsspec
 import numpy as np
@@ -17,7 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from table_rows import exactly, plainly, rows
 
-from feedline.producer.formats import columns_tables, csv_rows, text
+from feedline.producer.formats import columns_copy, columns_tables, csv_rows, csv_seams, text
 from feedline.producer.formats.csv import read_csv
 from feedline.producer.formats.csv_layout import Layout, Options
 from feedline.producer.formats.jsonl import read_jsonl
@@ -37,7 +38,7 @@ def stream(request):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_CHARS", 40)
-    monkeypatch.setattr(columns_tables, "BATCH_BYTES", 100)
+    monkeypatch.setattr(columns_copy, "BATCH_BYTES", 100)
 
 
 @pytest.fixture
@@ -385,10 +386,75 @@ def test_a_large_csv_is_streamed_in_parts(saved, monkeypatch, field):
 
 def test_a_long_quoted_field_is_not_taken_for_rows(saved, monkeypatch):
     monkeypatch.setattr(columns_tables, "SHARD_BYTES", 100)
-    monkeypatch.setattr("feedline.producer.formats.csv.SEAM_BYTES", 60)
+    monkeypatch.setattr(csv_seams, "SEAM_BYTES", 60)
     book = 'one, ""two""\nthree\n' * 50
     expected = [{"n": 1, "s": book.replace('""', '"')}, {"n": 2, "s": "x"}]
     assert rows(read_csv(saved(f'n,s\n1,"{book}"\n2,x\n'), stream=True)) == expected
+
+
+def test_a_value_of_several_mib_of_rows_is_one_value_in_a_stream(saved, monkeypatch):
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", 1 << 20)
+    book = f"7,{'x' * 60}\n" * 70_000
+    streamed = read_csv(saved(f'n,s\n1,a\n2,"{book}"\n' + "3,b\n" * 300_000), stream=True)
+    (batch,) = streamed.batch(10**6)
+    assert Counter(zip(batch["n"].tolist(), batch["s"])) == {(1, "a"): 1, (2, book): 1, (3, "b"): 300_000}
+
+
+VALUES_LIKE_ROWS = st.lists(st.sampled_from(["7,y\n" * 12, "7,y\n", "7,", "y", '"', " ", "\n"]), max_size=5).map(
+    "".join
+)
+
+
+@settings(quick, max_examples=200)
+@given(
+    st.lists(VALUES_LIKE_ROWS | st.just("x"), min_size=5, max_size=20),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([",", ", "]),
+    st.sampled_from(["", '"Title\n']),
+    st.booleans(),
+    st.integers(30, 90),
+)
+def test_cuts_through_values_that_look_like_rows(saved, monkeypatch, values, ending, mark, title, ended, shard_bytes):
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(csv_seams, "SEAM_BYTES", 14)
+    fields = (value if value == "x" else '"' + value.replace('"', '""') + '"' for value in values)
+    lines = [f"{title}n{mark}s", *(f"{number}{mark}{field}" for number, field in enumerate(fields))]
+    path = saved(("\n".join(lines) + "\n" * ended).replace("\n", ending))
+    read = read_csv(path, types={"s": str}, delimiter=",", skip=title.count("\n"), stream=True)
+    assert sorted(tuple(row.values()) for row in rows(read)) == list(enumerate(values))
+
+
+def test_no_row_comes_from_a_value_that_is_cut_short(saved, monkeypatch):
+    monkeypatch.setattr(columns_tables, "SHARD_BYTES", 100)
+    monkeypatch.setattr(columns_tables, "SAMPLE_BYTES", 1)
+    read, seen = read_csv(saved("n,s\n" + "1,a\n" * 20 + '2,"' + "7,y\n" * 100), columns="n", stream=True), []
+    with pytest.raises(FeedlineError, match="never closed"):
+        seen.extend(read)
+    assert set(seen) == {1}
+
+
+@settings(quick, max_examples=300)
+@given(st.text(st.sampled_from("xx\n\né€😀\r\ufeff"), max_size=60), st.integers(1, 9))
+def test_blocks_are_cut_by_characters_since_saved_states_rest_on_that(saved, monkeypatch, contents, chars):
+    monkeypatch.setattr(text, "BLOCK_CHARS", chars)
+    file = io.StringIO(f"x{contents}x\n", newline=None)
+    expected = list(iter(lambda: file.read(chars) + file.readline(), ""))
+    assert [lines.text.decode() for lines in text.blocks(str(saved(f"x{contents}x\n")), "utf-8")] == expected
+
+
+@quick
+@given(st.lists(st.text("x é\t\xa0\u3000\x1c", max_size=3), min_size=1))
+def test_only_blank_lines_and_last_spaces_are_left_out(saved, small_blocks, lines):
+    assert list(read_text(saved("\n".join(lines)))) == [line.rstrip(" ") for line in lines if line.strip()]
+
+
+@quick
+@given(st.lists(st.tuples(st.none() | st.text(), st.none() | st.binary(), st.lists(st.text())), min_size=1))
+def test_strings_with_gaps_survive_the_scratch_copy(tmp_path, small_blocks, table):
+    kinds = {"s": pa.string(), "b": pa.large_binary(), "l": pa.list_(pa.string())}
+    pq.write_table(pa.table(list(zip(*table)), schema=pa.schema(kinds)), tmp_path / "a.parquet", row_group_size=2)
+    shuffled = (tuple(row.values()) for row in read_parquet(tmp_path / "a.parquet").shuffle())
+    assert sorted(map(repr, shuffled)) == sorted(map(repr, table))
 
 
 @settings(quick, max_examples=1000)
