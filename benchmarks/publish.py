@@ -9,14 +9,14 @@ import click
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 WORKS = "large small tiny arrays hosts far-large far-tiny uneven photos four-jobs generators padded bucketed"
-TABLES = {"epoch_start": [], "wide": [], "scale": ["--seconds", "6", "--jobs", "4", "--jobs", "16"]}
+TABLES = {"epoch_start": [], "wide": [], "online": [], "scale": ["--seconds", "6", "--jobs", "4", "--jobs", "16"]}
 
 
 @click.command()
 @click.argument("photos", type=click.Path(exists=True, file_okay=False))
 @click.option("--only", "parts", type=click.Choice(["peers", *TABLES]), multiple=True, help="All by default.")
 def main(photos: str, parts: tuple[str, ...]) -> None:
-    """PHOTOS is a folder of JPEG files. It takes about half an hour."""
+    """PHOTOS is a folder of JPEG files. It takes about 40 minutes. REVERB_PYTHON names the Python that has Reverb."""
     for part in parts or ("peers", *TABLES):
         if part == "peers":
             options = ["--photos", photos, "--seconds", "2", "--page", str(PAGE)]

@@ -118,3 +118,16 @@ def test_wide_prints_a_table_with_workers_and_one_without():
     lines = [line.strip("| ").split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")]
     assert [line[0] for line in lines] == ["With workers", "generator, bucket", "In this process", "generator, bucket"]
     assert all(float(cell.strip("*").replace(",", "")) >= 0 for line in lines[1::2] for cell in line[1:])
+
+
+def test_online_times_a_call_of_each_kind_and_says_which_peer_is_missing(monkeypatch):
+    monkeypatch.delenv("REVERB_PYTHON", raising=False)
+    words = ["end_epoch after 32 pushes, small", "remove, small", "get, small"]
+
+    done = python("-m", "benchmarks.online", *words, "--seconds=0.05", "--way=network", "--way=peer")
+
+    assert done.returncode == 0, done.stderr
+    lines = [line.split("|")[1:-1] for line in done.stdout.splitlines()[2:5]]
+    assert [line[0].split(".")[0] for line in lines] == [" Writer", " Replay", " Variable"]
+    assert all(float(line[1].replace(",", "")) > 0 for line in lines)
+    assert "Some cells are empty because reverb isn't installed." in done.stdout

@@ -1,0 +1,1 @@
+"""Every call of Writer, Replay and Variable, beside a multiprocessing queue or Reverb."""
