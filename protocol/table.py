@@ -108,7 +108,7 @@ class Scattered(Ragged):
 
     @property
     def nbytes(self) -> int:
-        return self.shapes.nbytes + int(self.offsets[-1])
+        return self.shapes.nbytes + sum(map(len, self.blobs))
 
     def joined(self, empty: Allocator) -> Ragged:
         data = empty((int(self.offsets[-1]),), np.dtype(np.uint8))
@@ -118,7 +118,9 @@ class Scattered(Ragged):
         return iter(self.blobs)
 
     def select(self, rows: Selection) -> Ragged:
-        return Scattered(self.shapes[np.asarray(rows, np.intp)], [self.blobs[row] for row in rows])
+        if isinstance(rows, range):
+            return Scattered(self.shapes[rows.start : rows.stop], self.blobs[rows.start : rows.stop])
+        return Scattered(self.shapes[rows], [self.blobs[row] for row in rows.tolist()])
 
 
 class Picked(Ragged):

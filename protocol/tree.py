@@ -181,6 +181,10 @@ def concat(tables: Sequence[Table], empty: Allocator = np.empty) -> Table:
     if len(tables) <= 1:
         return tables[0] if tables else NO_ROWS
     form, rows = tables[0].form, sum(table.rows for table in tables)
+    if form.kind in CONTAINERS and all(table.form == form for table in tables):
+        leaves = [concat_columns(leaf, empty) for leaf in zip(*(table.columns for table in tables))]
+        if len(columns := [leaf for leaf in leaves if leaf is not None]) == len(leaves):
+            return Table(form, columns, rows)
     if len({(t.form.kind, t.form.keys, t.form.name, len(t.form.children)) for t in tables}) == 1:
         if form.kind in CONTAINERS:
             fields = zip(*(table.children() for table in tables))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from feedline.producer.formats.ahead import ahead
 from feedline.producer.formats.columns import Selection
 from feedline.producer.formats.columns_arrays import Indices, TableReader
 from feedline.producer.formats.columns_arrow import arrow, to_column, whole
@@ -75,6 +76,10 @@ def _are_large(files: list[str]) -> bool:
 
 
 def _stream(form: Format, schema: Any, shard: Any) -> Iterator[Any]:
+    return ahead(_samples(form, schema, shard))
+
+
+def _samples(form: Format, schema: Any, shard: Any) -> Iterator[Any]:
     for table in copy.deepcopy(form).tables(shard):
         if table.schema != schema and (changed := set(table.schema) - set(schema)):
             name = min(field.name for field in changed)

@@ -203,7 +203,7 @@ class _Csv(Format):
             parser.ParseOptions(
                 delimiter=layout.delimiter,
                 quote_char='"' if self._layout.quotes else False,
-                newlines_in_values=True,
+                newlines_in_values=b'"' in text,
                 ignore_empty_lines=not (self._layout.verbatim and len(names) == 1 and text),
                 invalid_row_handler=on_fault,
             ),

@@ -136,8 +136,9 @@ def _opened(path: str) -> Iterator[Any]:
         "page_checksum_verification": True,
     }
     source: Any = open_binary(path)
+    faults = OSError, UnicodeError, arrow().ArrowException  # Not looked up later, when Python may be shutting down.
     with io.BufferedReader(source.detach()) as file:  # A URL's large buffer would be refilled at each change of column.
         try:
             yield arrow("parquet").ParquetFile(file, **options)
-        except (OSError, UnicodeError, arrow().ArrowException) as error:
+        except faults as error:
             raise FileError(f"{path!r} is damaged, cut short, or not a Parquet file: {error}") from None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.producer.formats.ahead import ahead
 from feedline.producer.formats.paths import FileError, Paths, expand
 from feedline.producer.formats.tfrecord_frames import read_blocks
 from feedline.producer.formats.tfrecord_wire import Column, Strings, parse
@@ -65,6 +66,10 @@ def _feature(name: str, description: Any) -> Feature:
 
 
 def _blocks(wanted: dict[str, Feature | None] | None, path: str) -> Iterator[dict[str, Any]]:
+    return ahead(_parsed_blocks(wanted, path))
+
+
+def _parsed_blocks(wanted: dict[str, Feature | None] | None, path: str) -> Iterator[dict[str, Any]]:
     names = wanted and {name + ending for name in wanted for ending in ("", LAYOUT)}
     for block in read_blocks(path):
         try:
