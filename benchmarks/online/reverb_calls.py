@@ -104,10 +104,13 @@ def variable(settings: Settings, call: str, kind: str) -> float:
         client.insert(value, {NAME: 1.0})
         return len(value)
 
+    def read() -> int:
+        return len(next(client.sample(NAME, emit_timesteps=False)).data)
+
     if call == "set":
         return rate(settings, publish)
     publish()
-    return rate(settings, lambda: len(next(client.sample(NAME, emit_timesteps=False)).data))
+    return rate(settings, read, before_each=publish if call == "get" else lambda: None)
 
 
 if __name__ == "__main__":
