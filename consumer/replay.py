@@ -33,6 +33,7 @@ _DRAWS_AHEAD = 2
 _FRESH_S = 1.0  # A batch that was drawn ahead longer ago than this is thrown away.
 _ROWS_IN_A_DRAW = 1024  # A quick learner's small batches are drawn several at a time, up to this many rows,
 _QUICK_S = 0.01  # for as long as it uses them up within this time.
+_MOST_GATHERED = MAX_CHUNK_ROWS // 8  # Rows or keys that wait for one message, while another is on its way.
 
 
 class Replay(Endpoint):
@@ -119,7 +120,7 @@ class Replay(Endpoint):
         """Keys of rows that have gone are ignored. It doesn't wait for the broker."""
         keys, table = _keys(keys), self._table()
         with table.remote.lock:
-            table.write(c.Update(), [keys, table.priorities(priorities, len(keys))])
+            table.update(keys, table.priorities(priorities, len(keys)))
 
     def replace(self, keys: Any, batch: Any) -> int:
         """Gives these rows other content, and leaves their priorities. Returns how many were still there."""
@@ -201,6 +202,8 @@ class _Table(Sender):
         self._next_key = 0
         self._columns: list[Array] = []  # Where single rows gather.
         self._gathered = 0
+        self._updates: list[tuple[Array, Array]] = []  # They gather too, and are newer than any of those rows.
+        self._updated = 0
         self._written = False  # Since the last flush.
         self._ahead: deque[tuple[Call, float]] = deque()  # Draws, with when each was asked for.
         self._in_hand: deque[list[Array]] = deque()  # Batches of the last one.
@@ -247,9 +250,9 @@ class _Table(Sender):
     def add(self, leaves: list[Any], priority: float) -> None:
         assert self.fields
         if not self._columns:
-            rows = max(1, min(PUSH_BYTES // max(1, self.fields.row_bytes), MAX_CHUNK_ROWS // 8))
+            rows = max(1, min(PUSH_BYTES // max(1, self.fields.row_bytes), _MOST_GATHERED))
             self._columns = [np.empty((rows, *shape), dtype) for shape, dtype in self.fields.shapes] + [np.empty(rows)]
-        if self._gathered == len(self._columns[-1]):
+        if self._updates or self._gathered == len(self._columns[-1]):
             self.remote.wait(lambda: not self.crowded)
             self.idle()
         row = self._gathered
@@ -264,6 +267,16 @@ class _Table(Sender):
         if self._gathered:
             self.remote.send(c.Push(), c.flat([column[: self._gathered] for column in self._columns]))
             self._gathered, self._written = 0, True
+        if self._updates:
+            self.remote.send(c.Update(), c.flat([np.concatenate(parts) for parts in zip(*self._updates)]))
+            self._updates, self._updated, self._written = [], 0, True
+
+    def update(self, keys: Array, priorities: Array) -> None:
+        if self.remote.writes and 0 < len(keys) <= _MOST_GATHERED - self._updated:
+            self._updates.append((keys.copy(), priorities))
+            self._updated += len(keys)
+        else:
+            self.write(c.Update(), [keys, priorities])
 
     def write(self, message: c.Write, columns: list[Array]) -> Call | None:
         if not len(columns[0]):
@@ -285,7 +298,7 @@ class _Table(Sender):
     def flush(self, timeout: float | None = None) -> None:
         super().flush(timeout)
         if self._written:
-            self._written = bool(self._gathered or self.remote.writes)
+            self._written = bool(self._gathered or self._updates or self.remote.writes)
             self._forget_draws()
 
     # Reading.
@@ -323,6 +336,8 @@ class _Table(Sender):
 
     def _take_draw(self, now: float) -> None:
         rows, ahead = self._rows, self._ahead
+        if self._updates:  # A draw reflects every update that came before it.
+            self.idle()
         batch_bytes = rows * (self.fields.row_bytes + 16) if self.fields else PREFETCH_BYTES
         most = max(1, min(_ROWS_IN_A_DRAW // rows, PUSH_BYTES // batch_bytes))
         self._together = min(2 * self._together, most) if now - self._taken_at < _QUICK_S else -(-self._together // 2)

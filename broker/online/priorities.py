@@ -30,8 +30,7 @@ class Weights:
         """A row that is gone has -0.0, which adds up like 0 and can still be told from it."""
         self.leaves[slots] = weights
         for level in range(1, len(self._sums)):
-            slots = slots // _FAN
-            slots = slots[np.append(True, slots[1:] != slots[:-1])] if len(slots) > 1 else slots
+            slots = distinct(slots // _FAN)
             self._sums[level][slots] = self._sums[level - 1].reshape(-1, _FAN)[slots].sum(axis=1, dtype=np.float64)
             self._least[level][slots] = _least_over_zero(self._least[level - 1].reshape(-1, _FAN)[slots])
 
@@ -51,11 +50,20 @@ class Weights:
         return slots
 
 
+def distinct(numbers: Array) -> Array:
+    """As `np.unique`, which hashes, and so takes ten times as long."""
+    ordered = np.sort(numbers)
+    first = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
+    return ordered[first]
+
+
 def _padded(size: int) -> int:
     return -(-size // _FAN) * _FAN
 
 
 def _least_over_zero(rows: Array) -> Array:
-    least = np.where(rows > 0, rows, np.float32(np.inf)).min(axis=1)
-    least[least == np.inf] = 0
-    return least  # type: ignore[no-any-return]
+    """Floats over 0 are in the order of their bits. Less one, and with no sign, the bits of a zero are the highest."""
+    bits = (rows.view(np.uint32) & np.uint32(2**31 - 1)) - np.uint32(1)
+    least: Array = (np.ascontiguousarray(bits.T).min(axis=0) + np.uint32(1)).view(np.float32)
+    return least

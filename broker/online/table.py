@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from feedline.broker.online.kept import Change, Commons, Kept, Part, Record, Reply, needed
-from feedline.broker.online.priorities import Weights
+from feedline.broker.online.priorities import Weights, distinct
 from feedline.protocol import calls as c
 from feedline.protocol.chunk import Layout, Slot, chunk_bytes, decode_layout
 from feedline.protocol.dtypes import Array, named
@@ -133,7 +133,7 @@ class ReplayTable(Kept):
             for column, rows in zip(self._columns, columns):
                 column[slots] = rows[present]
         elif isinstance(write, c.Remove) and (present.all() or not write.all_or_none):
-            slots = np.unique(slots)
+            slots = distinct(slots)
             self._weights.set(slots, _GONE)
             self._size -= len(slots)
         else:

@@ -192,3 +192,17 @@ def test_a_table_takes_little_more_memory_than_its_rows(broker, shape, capacity)
             replay.flush()
         taken = process.memory_full_info().uss - before
     assert 1 < taken / (200 * sum(column.nbytes for column in batch.values())) < 1.2
+
+
+def test_updates_that_travel_together_keep_their_order_among_pushes(broker):
+    keys = np.zeros(2, np.int64)
+    with table(capacity=1000, alpha=1.0) as replay:
+        for key in range(300):
+            replay.push(key, 4.0)
+            for priority in (1.0, 2.0):
+                keys[:] = key, key + 1  # The second isn't there yet, so it is ignored.
+                replay.update(keys[key % 2 :], priority)
+            keys[:] = 0
+        replay.flush()
+        rows, _, weights = replay.sample(5000)
+    np.testing.assert_array_equal(weights, np.where(rows % 2, 0.5, 1))
