@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from contextlib import suppress
 from typing import Any, Literal
 
+from feedline.producer.mould import Mould, Unfit
 from feedline.protocol import calls as c
 from feedline.protocol.endpoint import PUSH_BYTES, Endpoint, Sender, from_batch
 from feedline.protocol.errors import FeedlineError, UsageError, whole_number
 from feedline.protocol.limits import GIB, KIB, MAX_CHUNK_ROWS
 from feedline.protocol.remote import Call
-from feedline.protocol.table import Table
+from feedline.protocol.table import NO_ROWS, Table
 from feedline.protocol.text import show_bytes
 from feedline.protocol.tree import tabulate
 from feedline.protocol.values import Sample, canonical, size_of
 
 log = logging.getLogger("feedline")
+_SMALL_BATCH_BYTES = 256 * KIB  # Up to here, a message of its own costs a batch more than another copy does.
+_MOST_MOULDS = 8  # For samples, and for batches. A writer that needs more has rows that keep changing.
 
 
 class Writer(Endpoint):
@@ -63,20 +67,32 @@ class Writer(Endpoint):
 
     def push(self, sample: Sample) -> None:
         """Copies the sample, and waits while the stream is full. After a Timeout it hasn't been pushed."""
+        sender = self._sender
+        if (mould := sender.moulds[False]) and (leaves := mould.leaves_of(sample)):
+            return self._pour(mould, leaves, 1)
         row = canonical(sample)
-        sender, size = self._sender, size_of(row)
+        size = size_of(row)
         with self._lock():
             self._admit(size)
             sender.add(row, size)
             self.pushed += 1
+            if sender.moulds_left[False]:
+                sender.remould(sample, tabulate([row]) if size <= PUSH_BYTES else NO_ROWS, batched=False)
 
     def push_batch(self, batch: Any) -> None:
         """Pushes each row of a batch: a sample's nesting, with an array or a list of rows at each leaf."""
+        sender = self._sender
+        leaves = mould.leaves_of(batch) if (mould := sender.moulds[True]) else None
+        rows = len(leaves[0]) if leaves else 0
+        if mould and leaves and 0 < rows <= mould.most_rows and rows * mould.row_bytes <= _SMALL_BATCH_BYTES:
+            return self._pour(mould, leaves, rows)
         table = from_batch(batch)
         with self._lock():
             self._admit(table.nbytes // max(1, table.rows))
-            self._sender.add_table(table)
+            sender.add_table(table)
             self.pushed += table.rows
+            if sender.moulds_left[True] and table.rows and not leaves:
+                sender.remould(batch, table, batched=True)
 
     def flush(self) -> None:
         """Returns once the broker has every row, on its disk if the stream is durable."""
@@ -101,6 +117,12 @@ class Writer(Endpoint):
         self._sender.check()
         return self._sender.remote.lock
 
+    def _pour(self, mould: Mould, leaves: list[Any], rows: int) -> None:
+        with self._lock():
+            self._admit(mould.row_bytes)
+            self._sender.pour(mould, leaves, rows)
+            self.pushed += rows
+
     def _admit(self, row_bytes: int) -> None:
         sender = self._sender
         if row_bytes > sender.max_bytes:
@@ -116,11 +138,15 @@ class _Rows(Sender):
     def __init__(self, name: str, settings: c.StreamSettings, index: int) -> None:
         super().__init__(name)
         self.settings, self._index = settings, index
-        self.epoch, self.max_bytes = 0, settings.max_bytes
+        self.epoch = 0
+        self._limit_to(settings.max_bytes)
         self._room = 0  # As the broker last said.
         self._unanswered = self._unanswered_bytes = 0  # Those that are gathering too.
         self._sizes: deque[int] = deque()
-        self._rows: list[Sample] = []
+        self.moulds: dict[bool, Mould | None] = {False: None, True: None}  # By whether they are for batches.
+        self.moulds_left = dict.fromkeys(self.moulds, _MOST_MOULDS)
+        self._rows: list[Sample] = []  # Rows gather here,
+        self._filling: Mould | None = None  # or else here.
         self._bytes = 0
         self._ending: Call | None = None
 
@@ -130,7 +156,13 @@ class _Rows(Sender):
     def opened(self, answer: c.Opened) -> None:
         if self.known not in (0, answer.id):
             log.warning("the broker has restarted, and the stream %r, which isn't durable, has begun anew", self.name)
-        self.epoch, self._room, self.max_bytes = answer.epoch, answer.room, answer.max_bytes
+        self.epoch, self._room = answer.epoch, answer.room
+        self._limit_to(answer.max_bytes)
+
+    def _limit_to(self, max_bytes: int) -> None:
+        """A stream gives up whole chunks, so it holds at least a few."""
+        self.max_bytes, self._chunk_bytes = max_bytes, min(PUSH_BYTES, max_bytes // 4)
+        self._chunk_rows = min(MAX_CHUNK_ROWS, -(-(self.settings.capacity or c.NO_LIMIT) // 4))
 
     def answered(self, call: Call) -> None:
         super().answered(call)
@@ -145,27 +177,41 @@ class _Rows(Sender):
         within = self._unanswered < self._room and self._unanswered_bytes < self.max_bytes // 2
         return (within or not self._unanswered) and not self.crowded
 
-    @property
-    def _chunk_limits(self) -> tuple[int, int]:
-        """Rows and bytes. A stream gives up whole chunks, so it holds at least a few."""
-        rows = min(MAX_CHUNK_ROWS, -(-(self.settings.capacity or c.NO_LIMIT) // 4))
-        return rows, min(PUSH_BYTES, self.max_bytes // 4)
+    def _rows_in_a_chunk(self, table: Table) -> int:
+        return min(self._chunk_rows, self._chunk_bytes * table.rows // max(1, table.nbytes))
+
+    def remould(self, first: Any, table: Table, *, batched: bool) -> None:
+        self.moulds[batched] = None
+        self.moulds_left[batched] -= 1
+        if self.moulds_left[batched] and (rows := self._rows_in_a_chunk(table)):
+            with suppress(Unfit):
+                self.moulds[batched] = Mould(first, table, rows, batched=batched)
 
     def add(self, row: Sample, size: int) -> None:
-        self._rows.append(row)
-        self._bytes += size
-        self._unanswered += 1
-        self._unanswered_bytes += size
-        most_rows, most_bytes = self._chunk_limits
-        if len(self._rows) >= most_rows or self._bytes >= most_bytes:
+        if self._filling:
             self.idle()
-        elif len(self._rows) == 1 and not self.remote.writes:
+        self._rows.append(row)
+        self._gathered(1, size, len(self._rows))
+
+    def pour(self, mould: Mould, leaves: list[Any], rows: int) -> None:
+        if self._filling is not mould or mould.rows + rows > mould.most_rows:
+            self.idle()
+        mould.pour(leaves, rows)
+        self._filling = mould
+        self._gathered(rows, rows * mould.row_bytes, mould.rows)
+
+    def _gathered(self, rows: int, size: int, rows_in_all: int) -> None:
+        self._bytes += size
+        self._unanswered += rows
+        self._unanswered_bytes += size
+        if rows_in_all >= self._chunk_rows or self._bytes >= self._chunk_bytes:
+            self.idle()
+        elif rows_in_all == rows and not self.remote.writes:
             self.remote.wake()
 
     def add_table(self, table: Table) -> None:
         self.idle()
-        most_rows, most_bytes = self._chunk_limits
-        step = max(1, min(most_rows, most_bytes * table.rows // max(1, table.nbytes)))
+        step = max(1, self._rows_in_a_chunk(table))
         for start in range(0, table.rows, step):
             part = table.select(range(start, min(start + step, table.rows)))
             self.remote.send(c.Push(), part)
@@ -174,10 +220,12 @@ class _Rows(Sender):
             self._unanswered_bytes += part.nbytes
 
     def idle(self) -> None:
-        if self._rows:
-            self.remote.send(c.Push(), tabulate(self._rows))
+        if (mould := self._filling) or self._rows:
+            self.remote.send(c.Push(), mould.table() if mould else tabulate(self._rows))
             self._sizes.append(self._bytes)
-            self._rows, self._bytes = [], 0
+            self._rows, self._filling, self._bytes = [], None, 0
+            if mould:
+                mould.rows = 0
 
     def end(self, how: c.EndEpoch | c.Close | None) -> None:
         self.idle()

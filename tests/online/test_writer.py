@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from cluster import PATIENCE_S, wait_until
 
 import feedline as fl
+from feedline.protocol.values import canonical
 
 
 def writer(name="rows", **options):
@@ -266,3 +268,41 @@ def test_a_list_of_samples_is_refused_and_not_transposed(broker, sample):
             table.push_batch([sample] * 2)
         table.flush()
         assert (into.pushed, len(table)) == (0, 1)
+
+
+Pair = namedtuple("Pair", "left right")
+ALMOST_ALIKE = [
+    *(1, True, 1.0, 2**63, np.int64(1), np.int32(1), np.float64(0.5), None, "1"),
+    *(np.datetime64(1, unit) for unit in ("s", "ms")),
+    *(np.ones(shape, dtype) for shape in (1, 2, (1, 2)) for dtype in ("f4", "f8")),
+    np.array([1.5, 2.5], object),
+    *([1.0, 2.0], (1.0, 2.0), (1.0, 2.0, 3.0), Pair(1.0, 2.0), {0: 1.0, 1: 2.0}, {0: 1.0}, {0: 1.0, 2: 2.0}),
+]
+
+
+def test_a_row_keeps_its_types_and_shapes_whatever_was_pushed_before_it(broker):
+    loader = broker.subscribe("rows").steps()
+    for first in ALMOST_ALIKE:
+        rows = [{"value": value} for other in ALMOST_ALIKE for value in (first, first, other)]
+        for start in range(0, len(rows), 9):  # A writer stops looking for likeness after a few changes.
+            with writer(durable=False) as into:
+                for row in rows[start : start + 9]:
+                    into.push(row)
+        assert [repr(next(loader)) for _ in rows] == [repr(canonical(row)) for row in rows]
+
+
+def test_small_batches_that_travel_together_keep_their_order_and_what_they_held(broker):
+    buffer, expected = np.zeros((7, 3), np.int32), []
+    with writer(writers=1, capacity=4000) as into:
+        for number in range(600):
+            buffer[:] = number
+            rows = buffer[: number % 8, : 2 if number % 200 == 199 else 3]
+            into.push_batch((rows, np.arange(len(rows))))
+            expected += [(row, at) for at, row in enumerate(rows.tolist())]
+            if number % 50 == 0:
+                into.push((buffer[0], np.int64(-1)))
+                expected.append(([number] * 3, -1))
+        with pytest.raises(fl.ShapeError, match="same number of rows"):
+            into.push_batch((buffer, np.arange(1)))
+    assert into.pushed == len(expected)
+    assert [(row.tolist(), at) for row, at in broker.subscribe("rows")] == expected
