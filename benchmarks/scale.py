@@ -7,26 +7,32 @@ import sys
 import tempfile
 import time
 from contextlib import closing
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import click
+import numpy as np
 import psutil
 
 from benchmarks.timing import free_port
 from feedline.consumer.window import Window
 from feedline.protocol import messages as m
 from feedline.protocol.address import Address
+from feedline.protocol.cut import Cut
 from feedline.protocol.keys import create_key, random_id, read_key
-from feedline.protocol.limits import GIB, WANTS_IN_A_WINDOW
+from feedline.protocol.limits import GIB
 from feedline.protocol.link import ControlClient, Loop
 from feedline.protocol.memory import allow_many_descriptors
-from feedline.protocol.order import NO_PARAMS, Cursor, Extent, LaneId, Order, Phase
+from feedline.protocol.order import MARK_BYTES, NO_PARAMS, Cursor, Extent, Order, Phase
 from feedline.protocol.session import Caller
 from feedline.protocol.stream import StreamInfo
+from feedline.protocol.table import Form, Table
 
 BATCH, ROW_BYTES, STEP_S, EPOCH_ROWS = 64, 150_528, 0.1, 10**12
-STREAM = StreamInfo("train", Order((Phase(1, 1),), plain=True, length=EPOCH_ROWS, limit=EPOCH_ROWS))
+STREAMS = {
+    "indexed": StreamInfo("train", Order((Phase(1, 1),), plain=True, length=EPOCH_ROWS, limit=EPOCH_ROWS)),
+    "generators": StreamInfo("train", Order((Phase(tasks=1024, parallel=64),))),  # None of them ends.
+}
 SPARE_CAPACITY = 1.25  # Of the workers, over what the jobs read.
 
 
@@ -49,10 +55,11 @@ class Host:
 
     decode = m.Decoder(m.ProducerWelcome | m.Lease | m.Drop)
 
-    def __init__(self, clock, workers, row_s):
+    def __init__(self, clock, stream, workers, row_s):
         self.outbox, self._clock, self._row_s = [], clock, row_s
-        self._hello = m.ProducerHello(random_id(), "host", workers, 4 * GIB, [STREAM])
-        self._free_at = [0.0] * workers
+        self._hello = m.ProducerHello(random_id(), "host", workers, 4 * GIB, [stream])
+        self._free_at, self._plain = [0.0] * workers, stream.order.plain
+        self._lane_free_at = {}  # A generator is on one worker, so its leases follow each other.
 
     def greet(self):
         self.outbox.append(self._hello)
@@ -62,61 +69,67 @@ class Host:
             self.outbox.append(m.Serving("", 1))
         elif isinstance(message, m.Lease):
             seconds = message.rows * self._row_s
-            done_at = max(time.monotonic(), heapq.heappop(self._free_at)) + seconds
+            lane_free_at = 0.0 if self._plain else self._lane_free_at.get(message.lane, 0.0)
+            done_at = max(time.monotonic(), heapq.heappop(self._free_at), lane_free_at) + seconds
+            self._lane_free_at[message.lane] = done_at
             heapq.heappush(self._free_at, done_at)
             place = m.Place(self._hello.holder, 0, message.rows * ROW_BYTES, message.id)
-            chunk = m.Chunk(message.lane, Extent(message.start, message.start + message.rows), place)
-            self._clock.at(done_at, lambda: self.outbox.append(m.Made(message.id, STREAM.name, chunk, seconds)))
+            marks = b"" if self._plain else bytes(MARK_BYTES * (message.rows + 1))
+            chunk = m.Chunk(message.lane, Extent(message.start, message.start + message.rows, marks=marks), place)
+            self._clock.at(done_at, lambda: self.outbox.append(m.Made(message.id, message.stream, chunk, seconds)))
 
 
 class Job:
-    """Ranks that step together, once rank 0 has been offered the rows. Each job is in an epoch of its own."""
+    """Ranks that step together. Rank 0 plans as a loader does, and the others want what it wants."""
 
     def __init__(self, clock, number, ranks):
-        self._clock, self._lane, self._step_rows = clock, LaneId(0, number, 0), ranks * BATCH
-        self.ranks = [Rank(self, number, rank, ranks) for rank in range(ranks)]
-        self.steps = self._row = self._known = 0
-        self._offered, self._ahead, self._told = {}, None, None
+        hellos = [m.ReaderHello(random_id(), "rank", "train", f"job {number}", rank, ranks) for rank in range(ranks)]
+        self._clock, self._window, self.steps = clock, Window(hellos[0]), 0
+        self._start = Cursor(epoch=number), Cut(BATCH, ranks), NO_PARAMS  # So that no two jobs share rows.
+        self.ranks = [Rank(hello, None if hello.rank else self) for hello in hellos]
+        self._news = False
         clock.at(time.monotonic() + STEP_S * (number * 0.618 % 1), self._step)
 
     def handle(self, message):
-        if isinstance(message, m.Offer):
-            self._offered[message.chunk.extent.start] = message.chunk.extent.stop
-            while self._known in self._offered:
-                self._known = self._offered.pop(self._known)
-        elif isinstance(message, m.Advice):
-            self._ahead, self._told = message.ahead, None
+        self._window.handle(message)
+        if isinstance(message, m.ReaderWelcome):
+            self._window.seek(*self._start)
+        if not self._news:
+            self._news = True
+            self._clock.at(0, self._work)
+
+    def _work(self):
+        window, self._news = self._window, False
+        while pieces := window.pieces():
+            for piece in pieces:
+                rows = piece.chunk.extent.stop - piece.chunk.extent.start
+                window.fetched(piece, piece.copy_from(Table(Form("array"), [np.empty(rows, bool)], rows)))
+        window.tell()
+        for rank in self.ranks:
+            rank.outbox += [message for message in window.outbox if isinstance(message, m.Want)]
+        window.outbox.clear()
+        if window.error:
+            raise window.error
 
     def _step(self):
-        ready = self._known >= self._row + self._step_rows
-        self._clock.at(time.monotonic() + (STEP_S if ready else STEP_S / 10) - 0.003, self._step)
-        self._row, self.steps = self._row + ready * self._step_rows, self.steps + ready
-        need = None if ready else (self._lane, self._known)
-        if self._ahead is None:
-            return
-        # As a loader does: when it has read a part of its window, or waits for another row.
-        if (
-            not self._told
-            or need != self._told.need
-            or self._row - self._told.cursor.row > self._ahead / WANTS_IN_A_WINDOW
-        ):
-            ranges = [(self._lane, self._row, self._row + 3 * self._step_rows + self._ahead)]
-            self._told = m.Want(Cursor(self._lane.epoch, NO_PARAMS, self._row), ranges, need, NO_PARAMS)
-            for rank in self.ranks:
-                rank.outbox.append(self._told)
+        block = next((block for block in self._window.ready if not block.used), None)
+        self._clock.at(time.monotonic() + (STEP_S if block else STEP_S / 10) - 0.003, self._step)
+        if block:
+            block.begun, block.handed, self.steps = True, block.handed + 1, self.steps + 1
+            block.used = block.handed == block.steps
+            self._work()
 
 
 class Rank:
-    def __init__(self, job, number, rank, ranks):
-        self.outbox, self.handle = [], job.handle if rank == 0 else id
-        self.decode = Window.decode if rank == 0 else len  # The others only take their mail.
-        self._hello = m.ReaderHello(random_id(), "rank", STREAM.name, f"job {number}", rank, ranks)
+    def __init__(self, hello, leads):
+        self.outbox, self._hello = [], hello
+        self.decode, self.handle = (Window.decode, leads.handle) if leads else (len, id)  # Others only take their mail.
 
     def greet(self):
         self.outbox.append(self._hello)
 
 
-def measure(hosts, workers, jobs, ranks, seconds):
+def measure(stream, hosts, workers, jobs, ranks, seconds):
     """Steps a second for each rank, the broker's share of a core, and its memory in bytes."""
     allow_many_descriptors()
     with tempfile.TemporaryDirectory() as folder, closing(Loop()) as loop:
@@ -130,7 +143,8 @@ def measure(hosts, workers, jobs, ranks, seconds):
                     time.sleep(0.05)
                 clock, row_s = Clock(), hosts * workers * STEP_S / (jobs * ranks * BATCH * SPARE_CAPACITY)
                 fleet = [Job(clock, number, ranks) for number in range(jobs)]
-                machines = [*(Host(clock, workers, row_s) for _ in range(hosts)), *(r for j in fleet for r in j.ranks)]
+                machines = [Host(clock, stream, workers, row_s) for _ in range(hosts)]
+                machines += [rank for job in fleet for rank in job.ranks]
                 peers = [connect(loop, address, read_key(key_file), machine) for machine in machines]
                 process, marks = psutil.Process(broker.pid), []
 
@@ -169,14 +183,18 @@ def connect(loop, address, key, machine):
     "--seconds", type=click.FloatRange(min=1), default=8.0, show_default=True, help="Of warm-up, and measured."
 )
 @click.option("--jobs", "sizes", type=click.IntRange(1, 64), multiple=True, default=(2, 4, 8, 16), show_default=True)
-def main(seconds, sizes):
+@click.option("--stream", "kinds", type=click.Choice(list(STREAMS)), multiple=True, help="Both by default.")
+def main(seconds, sizes, kinds):
     """Each job has 32 ranks that want 10 steps a second, and brings 4 hosts of 16 workers. No two jobs share rows."""
-    click.echo("| Workers | Ranks | Steps/s for each rank | Broker's share of a core | µs a rank's step | MiB |")
-    click.echo("|---" * 6 + "|")
-    for jobs in sizes:
-        rate, share, memory = measure(4 * jobs, 16, jobs, 32, seconds)
+    click.echo(
+        "| Stream | Workers | Ranks | Steps/s for each rank | Broker's share of a core | µs a rank's step | MiB |"
+    )
+    click.echo("|---" * 7 + "|")
+    for kind, jobs in product(kinds or STREAMS, sizes):
+        rate, share, memory = measure(STREAMS[kind], 4 * jobs, 16, jobs, 32, seconds)
         each_us = 1e6 * share / (rate * jobs * 32) if rate else float("inf")
-        click.echo(f"| {64 * jobs} | {32 * jobs} | {rate:.1f} | {share:.2f} | {each_us:.0f} | {memory / 2**20:.0f} |")
+        figures = f"{rate:.1f} | {share:.2f} | {each_us:.0f} | {memory / 2**20:.0f}"
+        click.echo(f"| {kind} | {64 * jobs} | {32 * jobs} | {figures} |")
 
 
 if __name__ == "__main__":
