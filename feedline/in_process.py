@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from feedline.producer.local import local_blocks
+from feedline.producer.board import Board
+from feedline.producer.local import local_blocks, maker_for
 from feedline.producer.pipeline import Pipeline
 from feedline.protocol.cut import Cut
 from feedline.protocol.messages import ReaderWelcome
@@ -62,7 +63,8 @@ class InProcessFeed:
             planner, pipeline = self._planner, self._pipeline
             cursor = planner.cursor
             try:
-                self._blocks = self._blocks or local_blocks(pipeline.node, planner, whole=pipeline.whole)
+                if self._blocks is None:
+                    self._blocks = local_blocks(maker_for(pipeline.node, Board(), whole=pipeline.whole), planner)
                 self._made, self._count = next(self._blocks), self._count + 1
             except BaseException:  # An interrupt, say. The next call starts from the same row.
                 self.seek(cursor, planner.cut, planner.next_params)

@@ -8,9 +8,12 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from feedline.producer import twister
 
 _ODD = 0x9E3779B1  # Multiplying by it gives each position of an epoch its own 32-bit seed.
 
@@ -25,7 +28,7 @@ class Context:
 
     def __init__(self, epoch: int = 0, params: str = "{}", seed: int | None = None) -> None:
         self.epoch = epoch
-        self.params: dict[str, Any] = json.loads(params)
+        self.params: dict[str, Any] = {} if params == "{}" else json.loads(params)
         self.params_text = params
         self._seed = seed
         self._branches = 0
@@ -46,12 +49,21 @@ class Context:
         return Context(self.epoch, self.params_text, derive(self._seed, self._branches))
 
 
-_current = Context()
+class _Now:
+    """Holds the current context. Steps swap it around each call of user code, and a function to do so costs more."""
+
+    __slots__ = ("context",)
+
+    def __init__(self) -> None:
+        self.context = Context()
+
+
+NOW = _Now()
 
 
 def context() -> Context:
     """In a pipeline's code: `.rng`, `.epoch` and `.params`. Elsewhere: an unseeded generator, epoch 0 and no params."""
-    return _current
+    return NOW.context
 
 
 class Die(NamedTuple):
@@ -64,36 +76,33 @@ class Die(NamedTuple):
 
 
 def _seed_context(base: int, position: int) -> None:
-    _current._seed, _current._position, _current._rng = base, position, None
+    _restore_context((base, position, None))
 
 
-_CONTEXT_DIE = Die(
-    _seed_context,
-    lambda: _current._rng is None,
-    lambda: (_current._seed, _current._position, _current._rng),
-    lambda state: vars(_current).update(zip(("_seed", "_position", "_rng"), state)),
-)
+def _save_context() -> Any:
+    current = NOW.context
+    return current._seed, current._position, current._rng
 
 
-def _as_lists(state: Any) -> Any:
-    """NumPy restores a Mersenne Twister's key twenty times as fast from a list as from an array."""
-    if "key" in state["state"]:
-        state["state"]["key"] = state["state"]["key"].tolist()
-    return state
+def _restore_context(state: Any) -> None:
+    current = NOW.context
+    current._seed, current._position, current._rng = state
+
+
+_CONTEXT_DIE = Die(_seed_context, lambda: NOW.context._rng is None, _save_context, _restore_context)
 
 
 def die_for(generator: Any) -> Die | None:
     """How to seed `generator`, if it is one."""
     if generator is random or type(generator) is random.Random:
-        seed = generator.seed
-        return Die(lambda base, at: seed(base << 64 | at), generator.random, generator.getstate, generator.setstate)
+        seed, save, restore = twister.of_python(getattr(generator, "_inst", generator))
+        return Die(seed, generator.random, save, restore)
     if generator is np.random or isinstance(generator, np.random.RandomState):
-        seed = generator.seed
+        reseed = generator.seed
         return Die(
-            lambda base, at: seed((base + at * _ODD) & 0xFFFFFFFF),
+            lambda base, at: reseed((base + at * _ODD) & 0xFFFFFFFF),
             generator.random,
-            lambda: _as_lists(generator.get_state(legacy=False)),
-            generator.set_state,
+            *twister.of_numpy(np.random.mtrand._rand if generator is np.random else generator),
         )
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
@@ -122,10 +131,16 @@ class Dice:
         if self.knows_torch:
             generators["torch"] = sys.modules["torch"].default_generator
         self.all = {"context": _CONTEXT_DIE, **{name: die for name, one in generators.items() if (die := die_for(one))}}
+        self._saves, self._restores = (
+            [die.save for die in self.all.values()],
+            [die.restore for die in self.all.values()],
+        )
 
-    def seeder(self, key: int, names: Iterable[str] | None = None) -> Callable[[int], None]:
+    def seeder(self, key: int, names: Iterable[str] | None = None) -> Callable[[int], object]:
         """A function that seeds the named dice, or all, for a position."""
         seeds = [(self.all[name].seed, derive(key, name)) for name in (self.all if names is None else names)]
+        if len(seeds) == 1:
+            return partial(seeds[0][0], seeds[0][1])
 
         def seed_all(position: int) -> None:
             for seed, base in seeds:
@@ -133,7 +148,7 @@ class Dice:
 
         return seed_all
 
-    def watch(self, seed: Callable[[int], None], position: int, names: list[str]) -> Callable[[], set[str]]:
+    def watch(self, seed: Callable[[int], object], position: int, names: list[str]) -> Callable[[], set[str]]:
         """Seed for `position`. The result tells which of the named dice were drawn from since, and spoils them."""
         seed(position)
         untouched = {name: self.all[name].draw() for name in names}
@@ -141,11 +156,11 @@ class Dice:
         return lambda: {name for name, value in untouched.items() if self.all[name].draw() != value}
 
     def save(self) -> list[Any]:
-        return [die.save() for die in self.all.values()]
+        return [save() for save in self._saves]
 
     def restore(self, states: list[Any]) -> None:
-        for die, state in zip(self.all.values(), states):
-            die.restore(state)
+        for restore, state in zip(self._restores, states):
+            restore(state)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -157,17 +172,10 @@ class Dice:
             self.restore(states)
 
 
-def switch(inner: Context) -> Context:
-    """Make `inner` current, and return the one before."""
-    global _current
-    outer, _current = _current, inner
-    return outer
-
-
 @contextmanager
 def within(inner: Context) -> Iterator[None]:
-    outer = switch(inner)
+    outer, NOW.context = NOW.context, inner
     try:
         yield
     finally:
-        switch(outer)
+        NOW.context = outer

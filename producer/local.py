@@ -13,15 +13,14 @@ from feedline.producer.rows import Rows
 from feedline.producer.running import TaskMaker
 from feedline.producer.tasks import Tasks
 from feedline.protocol.buffers import BufferPool
-from feedline.protocol.cut import Cut
 from feedline.protocol.gather import Gather
 from feedline.protocol.limits import CHUNK_S, MAX_CHUNK_ROWS, MIB
-from feedline.protocol.order import Cursor, Extent, LaneId, Order
+from feedline.protocol.order import Extent, LaneId
 from feedline.protocol.plan import Block, Planner, within_chunk
 from feedline.protocol.table import Table
 
 _CHUNK_BYTES = 4 * MIB
-_ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belong to the whole process.
+ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belong to the whole process.
 
 
 def maker_for(node: Rows | Tasks, board: Board, *, whole: bool = False) -> Maker:
@@ -32,9 +31,9 @@ def maker_for(node: Rows | Tasks, board: Board, *, whole: bool = False) -> Maker
     return maker
 
 
-def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -> Iterator[Block]:
+def local_blocks(maker: Maker, planner: Planner) -> Iterator[Block]:
     """The planner's blocks, filled, epoch after epoch."""
-    maker, pool, order = maker_for(node, Board(), whole=whole), BufferPool(), planner.order
+    pool, order = BufferPool(), planner.order
     chunks: dict[LaneId, list[tuple[Extent, Table]]] = {}
     chunk_rows, made = 1, 0
     while not planner.stopped:
@@ -53,7 +52,7 @@ def local_blocks(node: Rows | Tasks, planner: Planner, *, whole: bool = False) -
                 rows = min(rows, order.limit)
             request = Request(lane, planner.cursor.params, row, rows, 16 * _CHUNK_BYTES // lanes, pool.empty)
             began = time.perf_counter()
-            with _ONE_AT_A_TIME, maker.dice.borrowed():
+            with ONE_AT_A_TIME, maker.dice.borrowed():
                 extent, table = maker.make(request)
             made += table.rows
             if table.rows:
@@ -88,12 +87,3 @@ def _fill(block: Block, chunks: dict[LaneId, list[tuple[Extent, Table]]], pool: 
             if len(rows):
                 gather.keep(span.at + skipped, gather.copy(span.at + skipped, table, rows))
     block.table = gather.finish()
-
-
-def first_epoch(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
-    for block in local_blocks(node, Planner(order, cut, Cursor(), Cursor().params)):
-        yield block
-        if block.error:
-            raise block.error
-        if block.last:
-            return

@@ -158,10 +158,13 @@ class RowMaker(Maker):
         return result
 
     def _seeded(
-        self, samples: Iterator[Sample], request: Request, seed: Callable[[int], None], watched: list[str]
+        self, samples: Iterator[Sample], request: Request, seed: Callable[[int], object], watched: list[str]
     ) -> Iterator[Sample]:
+        cells, careful = self.board.cells, self.board.careful
         for position in range(request.start, request.start + request.rows):
-            self._about_to_make(position, request)
+            cells[ROW] = position
+            if careful:
+                self._about_to_make(position, request)
             if watched:
                 drawn_from, watched = self.dice.watch(seed, position, watched), []
                 sample = next(samples)

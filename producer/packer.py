@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from feedline.producer.staging import Stage
-from feedline.protocol.dtypes import Array, travels
+from feedline.protocol.dtypes import Array, Dtype, travels
 from feedline.protocol.limits import KIB, MAX_NESTING
-from feedline.protocol.table import Allocator, Form, Ragged, Table
+from feedline.protocol.listed import listed
+from feedline.protocol.table import NO_ROWS, Allocator, Form, Ragged, Table
 from feedline.protocol.tensors import from_torch
 from feedline.protocol.tree import concat, container_form, tabulate
 from feedline.protocol.values import ATOMS, Path, Sample, as_array, canonical, kind_of, size_of
@@ -39,6 +40,10 @@ def fill(samples):
 """
 
 
+_Finish = Callable[[int], Table]  # A field's table, from the number of rows.
+_Begin = Callable[[int, Allocator], _Finish]  # Makes room for that many rows.
+
+
 class Packer:
     """Remembers which fields have turned out to vary, so that later chunks expect it."""
 
@@ -46,6 +51,8 @@ class Packer:
         self.ragged: set[Path] = set()  # In shape.
         self.loose: set[Path] = set()  # In type.
         self.stages: list[Stage] = []  # Kept, since fresh memory is slow.
+        self.local = False  # Whether the tables stay in this process, and so needn't be bytes in one buffer.
+        self._filler: _Filler | None = None
 
     def pack(
         self,
@@ -61,23 +68,30 @@ class Packer:
             first = list(islice(samples, 1))
             while first:
                 row_bytes = max(1, size_of(first[0]))
+                filler, self._filler = self._filler, None
+                if filler is None or filler.dense_bytes > row_bytes:
+                    filler = _Filler(self, first[0])
                 rows = max(1, min(rows, most_bytes // row_bytes))
-                filler = _Filler(self, first[0], rows, np.empty if tables else empty)
+                filler.begin(rows, np.empty if tables else empty)
                 try:
                     first = filler.fill(first[0], samples, in_time, row_bytes)
                 finally:
-                    tables.append(filler.table())
-                rows -= tables[-1].rows
+                    table = filler.table()
+                    tables += [table] * bool(table.rows)
+                rows -= table.rows
+                self._filler = filler if filler.suits else None
         except Exception as error:
             return concat(tables), error
         return concat(tables), None
 
 
 class _Filler:
-    """Takes samples for as long as they are like the first."""
+    """Takes samples for as long as they are like the one that it was written for, one table after another."""
 
-    def __init__(self, packer: Packer, first: Sample, rows: int, empty: Allocator) -> None:
-        self._packer, self._rows, self._empty = packer, rows, empty
+    def __init__(self, packer: Packer, first: Sample) -> None:
+        self.dense_bytes = 0  # In a row.
+        self.suits = True  # Until samples show that another function would be quicker.
+        self._packer = packer
         self._filled = [0]
         self._names: dict[str, Any] = {"filled": self._filled, "canonical": canonical}
         self._checks: list[str] = []  # All come first, so that a row is stored whole or not at all.
@@ -86,12 +100,17 @@ class _Filler:
         self._stages = 0
         self._paths: list[Path] = [()]
         self._dense: set[int] = set()
-        self._finish = self._field(0, first)
+        self._begin = self._field(0, first)
+        exec(_compiled("\n            ".join(self._checks + self._stores)), self._names)
+        self._fill = self._names.pop("fill")
+
+    def begin(self, rows: int, empty: Allocator) -> None:
+        self._rows, self._filled[0] = rows, 0
+        self._finish = self._begin(rows, empty)
 
     def fill(self, first: Sample, rest: Iterator[Sample], in_time: Callable[[], bool], row_bytes: int) -> list[Sample]:
         """In runs that double. Returns the sample that differed, if one did."""
-        exec(_compiled("\n            ".join(self._checks + self._stores)), self._names)
-        fill, filled = self._names.pop("fill"), self._filled
+        fill, filled = self._fill, self._filled
         longest = max(1, min(_RUN_ROWS, _RUN_BYTES // row_bytes)) if self._spills else _RUN_ROWS
         stopped, wanted = fill((first,)), 1
         while not stopped and filled[0] == wanted < self._rows and in_time():
@@ -102,16 +121,20 @@ class _Filler:
                     spill()
         if stopped is None:
             return []
-        number, sample = stopped
-        (self._packer.ragged if number in self._dense else self._packer.loose).add(self._paths[number])
+        (number, sample), self.suits = stopped, False
+        if filled[0]:
+            (self._packer.ragged if number in self._dense else self._packer.loose).add(self._paths[number])
         return [sample]
 
     def table(self) -> Table:
-        for spill in self._spills:
-            spill()
-        return self._finish(self._filled[0]) if self._filled[0] else tabulate([])
+        """Lets go of the rows, too."""
+        while self._spills:
+            self._spills.pop()()
+        finish = self._finish
+        del self._finish
+        return finish(self._filled[0]) if self._filled[0] else NO_ROWS
 
-    def _field(self, n: int, value: Sample) -> Callable[[int], Table]:
+    def _field(self, n: int, value: Sample) -> _Begin:
         path, kind, cls = self._paths[n], kind_of(value), type(value)
         self._names[f"type{n}"], self._names[f"path{n}"] = cls, path
         if path not in self._packer.loose and len(path) < MAX_NESTING:
@@ -119,83 +142,131 @@ class _Filler:
                 return self._container(n, value)
             if kind in ("tensor", "image") or (cls is np.ndarray and travels(value.dtype)):
                 return self._array(n, value)
-        values: list[Sample] = []
-        odd: set[int] = set()
-        self._names.update({f"add{n}": values.append, f"odd{n}": odd.add})
         immutable = cls in ATOMS or isinstance(value, np.integer | np.float32 | np.float64 | np.bool_)
         if immutable:
-            self._checks.append(f"if type(v{n}) is not type{n}: odd{n}(0); v{n} = canonical(v{n}, path{n})")
+            self._checks.append(f"if type(v{n}) is not type{n}: v{n} = canonical(v{n}, path{n}); odd{n}(type(v{n}))")
         else:
             self._checks.append(f"v{n} = canonical(v{n}, path{n})")
         self._stores.append(f"add{n}(v{n})")
-        return lambda rows: tabulate(values, one_type=immutable and not odd)
 
-    def _container(self, n: int, value: Sample) -> Callable[[int], Table]:
+        def begin(rows: int, empty: Allocator) -> _Finish:
+            values: list[Sample] = []
+            odd: set[type] = set()
+            self._names.update({f"add{n}": values.append, f"odd{n}": odd.add})
+
+            def finish(rows: int) -> Table:
+                del self._names[f"add{n}"]
+                self.suits &= not odd
+                table = listed(values, {cls, *odd}) if immutable and self._packer.local else None
+                return table or tabulate(values, one_type=immutable and not odd)
+
+            return finish
+
+        return begin
+
+    def _container(self, n: int, value: Sample) -> _Begin:
         form = container_form(value, self._paths[n])
         numbers = range(len(self._paths), len(self._paths) + len(value))
         self._paths += [(*self._paths[n], key) for key in form.keys or range(len(value))]
+        self._checks.append(f"if type(v{n}) is not type{n} or len(v{n}) != {len(value)}: return {n}, v0")
         if form.kind == "dict":
-            self._names[f"keys{n}"] = set(value)
             self._names.update({f"key{child}": key for child, key in zip(numbers, value)})
-            self._checks.append(f"if type(v{n}) is not type{n} or v{n}.keys() != keys{n}: return {n}, v0")
-            self._checks += [f"v{child} = v{n}[key{child}]" for child in numbers]
+            reads = "; ".join(f"v{child} = v{n}[key{child}]" for child in numbers)
+            self._checks += [f"try: {reads or 'pass'}", f"except KeyError: return {n}, v0"]
         else:
-            self._checks.append(f"if type(v{n}) is not type{n} or len(v{n}) != {len(value)}: return {n}, v0")
             self._checks.append(f"[{', '.join(f'v{child}' for child in numbers)}] = v{n}")
         fields = list(map(self._field, numbers, value.values() if form.kind == "dict" else value))
-        return lambda rows: Table.nest(form, [field(rows) for field in fields], rows)
 
-    def _array(self, n: int, value: Sample) -> Callable[[int], Table]:
+        def begin(rows: int, empty: Allocator) -> _Finish:
+            finishes = [field(rows, empty) for field in fields]
+            return lambda rows: Table.nest(form, [finish(rows) for finish in finishes], rows)
+
+        return begin
+
+    def _array(self, n: int, value: Sample) -> _Begin:
         path, form = self._paths[n], Form("tensor" if kind_of(value) == "tensor" else "array")
         array = as_array(value, path)
         dtype, shape, ragged = array.dtype, array.shape, path in self._packer.ragged
         if ragged and not shape:
             self._packer.loose.add(path)
             return self._field(n, value)
-        self._names.update({f"dtype{n}": dtype, f"shape{n}": shape})
         self._checks.append(f"if type(v{n}) is not type{n}: return {n}, v0")
+        if form.kind == "tensor" and not shape and dtype.kind in "bi":
+            return self._tensor_label(n, value, dtype)
+        self._names.update({f"dtype{n}": dtype, f"shape{n}": shape})
         a = f"v{n}" if type(value) is np.ndarray else f"a{n}"
         if a != f"v{n}":
             self._checks.append(f"{a} = convert{n}(v{n})")
             self._names[f"convert{n}"] = from_torch if form.kind == "tensor" else np.asarray
         same = f"{a}.ndim != {len(shape)}" if ragged else f"{a}.shape != shape{n}"
         self._checks.append(f"if {same} or {a}.dtype is not dtype{n} and {a}.dtype != dtype{n}: return {n}, v0")
-        if not ragged:
-            self._dense.add(n)
-            column = self._names[f"column{n}"] = self._empty((self._rows, *shape), dtype)
-            if array.nbytes >= _IN_PLACE_BYTES:
-                self._stores.append(f"column{n}[row] = {a}")
-            else:
-                self._spills.append(self._stage(n, a, array, "{}").spiller(column))
-            return lambda rows: Table(form, [column[:rows]], rows)
-        sizes: list[int] = []
-        self._names[f"measure{n}"] = sizes.append if len(shape) == 1 else sizes.extend
-        stage = self._stage(n, a, array, f"measure{n}({{}})" if len(shape) == 1 else f"{{}}; measure{n}({a}.shape)")
+        return (self._ragged_array if ragged else self._dense_array)(n, a, array, form)
 
-        def finish(rows: int) -> Table:
-            shapes = np.fromiter(sizes, np.int64, len(sizes)).reshape(rows, -1)
-            if len(shape) == 1:
-                shapes //= dtype.itemsize
-            column = Ragged(shapes, stage.copied(dtype, self._empty)).dense()
-            if rows > 8 and not isinstance(column, Ragged):
-                self._packer.ragged.discard(path)
-            return Table(form, [column], rows)
+    def _tensor_label(self, n: int, value: Sample, dtype: Dtype) -> _Begin:
+        """Its number costs a fifth of what its array does."""
+        self._names[f"dtype{n}"] = value.dtype
+        self._checks.append(f"if v{n}.ndim or v{n}.dtype is not dtype{n}: return {n}, v0")
+        self._checks.append(f"a{n} = v{n}.item()")
+        self._stores.append(f"add{n}(a{n})")
+        self._dense.add(n)
 
-        return finish
+        def begin(rows: int, empty: Allocator) -> _Finish:
+            numbers: list[int] = []
+            self._names[f"add{n}"] = numbers.append
+            return lambda rows: Table(Form("tensor"), [np.fromiter(numbers, dtype, rows)], rows)
+
+        return begin
+
+    def _dense_array(self, n: int, a: str, first: Array, form: Form) -> _Begin:
+        dtype, shape, name = first.dtype, first.shape, f"column{n}"
+        self._dense.add(n)
+        self.dense_bytes += first.nbytes
+        stage = self._stage(n, a, first, "{}") if first.nbytes < _IN_PLACE_BYTES else None
+        if stage is None:
+            self._stores.append(f"{name}[row] = {a}")
+
+        def begin(rows: int, empty: Allocator) -> _Finish:
+            column = self._names[name] = empty((rows, *shape), dtype)
+            if stage:
+                self._names[f"write{n}"] = stage.emptied()
+                self._spills.append(stage.spiller(column))
+            return lambda rows: Table(form, [self._names.pop(name)[:rows]], rows)
+
+        return begin
+
+    def _ragged_array(self, n: int, a: str, first: Array, form: Form) -> _Begin:
+        dtype, flat = first.dtype, first.ndim == 1
+        stage = self._stage(n, a, first, f"measure{n}({{}})" if flat else f"{{}}; measure{n}({a}.shape)")
+
+        def begin(rows: int, empty: Allocator) -> _Finish:
+            sizes: list[int] = []
+            self._names.update({f"write{n}": stage.emptied(), f"measure{n}": sizes.append if flat else sizes.extend})
+
+            def finish(rows: int) -> Table:
+                shapes = np.fromiter(sizes, np.int64, len(sizes)).reshape(rows, -1)
+                if flat:
+                    shapes //= dtype.itemsize
+                column = Ragged(shapes, stage.lent(dtype) if self._packer.local else stage.copied(dtype, empty)).dense()
+                if rows > 8 and not isinstance(column, Ragged):
+                    self._packer.ragged.discard(self._paths[n])
+                    self.suits = False
+                return Table(form, [column], rows)
+
+            return finish
+
+        return begin
 
     def _stage(self, n: int, a: str, first: Array, store: str) -> Stage:
         """`store` is the statement around the write, which gives the number of bytes."""
         stages, self._stages = self._packer.stages, self._stages + 1
         if len(stages) < self._stages:
             stages.append(Stage())
-        stage = stages[self._stages - 1]
-        self._names[f"write{n}"] = stage.emptied()
         copied = store.format(f"write{n}({a}.tobytes())")
         if first.flags.c_contiguous:
             self._stores += [f"try: {store.format(f'write{n}({a})')}", f"except ValueError: {copied}"]
         else:
             self._stores.append(copied)
-        return stage
+        return stages[self._stages - 1]
 
 
 @lru_cache(maxsize=64)

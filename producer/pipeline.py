@@ -18,7 +18,7 @@ from feedline.producer.column_steps import MapColumns
 from feedline.producer.describe import Description, describe
 from feedline.producer.fingerprint import fingerprint
 from feedline.producer.live import is_endless
-from feedline.producer.local import first_epoch
+from feedline.producer.plain import first_epoch
 from feedline.producer.rows import ColumnMapped, Grouped, Items, Mapped, Rows, Sliced
 from feedline.producer.tasks import Guard, Tasks
 from feedline.protocol.batch import RowsDisagree
@@ -172,6 +172,7 @@ class Pipeline:
                 yield from unpacker.items(block)
             except RowsDisagree as error:
                 raise unpacker.explain(error, block) from None
+            del block  # So that its memory can hold the next.
 
     def __len__(self) -> int:
         if self.order.length is None:

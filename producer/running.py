@@ -27,6 +27,7 @@ class TaskMaker(Maker):
     def __init__(self, node: Tasks, board: Board) -> None:
         super().__init__(node, board)
         self.node = node
+        self.checked = True  # See Trail.
         parts = list(node.walk())
         self.apart = any(map(_may_draw, parts))
         guards = dict.fromkeys(guard for part in parts if (guard := getattr(part, "guard", None)))
@@ -35,6 +36,22 @@ class TaskMaker(Maker):
 
     def name(self, lane: LaneId) -> str:
         return sendable(self.node.name(lane.task, lane.epoch), 300)
+
+    def trail(self, lane: LaneId) -> Trail:
+        key = derive(self.seed, lane.epoch, lane.task)
+        return Trail(self.dice, self.board, key, apart=self.apart, checked=self.checked)
+
+    def skips(self, skipped: list[tuple[Guard, Failure]], row: int, earlier: int) -> list[Skip]:
+        """Empties `skipped`. Only a chunk's first few keep a traceback, so that its report stays small."""
+        skips = []
+        for guard in dict.fromkeys(guard for guard, _ in skipped):
+            failures = [failure for its_guard, failure in skipped if its_guard is guard]
+            first = failures[0]
+            traceback = first.traceback[-_SKIP_TRACEBACK_CHARS:] if earlier < 16 else ""
+            first = Failure(first.summary[:200], first.origin[-200:], traceback)
+            skips.append(Skip(row, self.guard_numbers[guard], guard.limit, len(failures), first))
+        skipped.clear()
+        return skips
 
     def forget(self, lane: LaneId | None, row: int | None = None) -> None:
         if lane is None:
@@ -71,7 +88,7 @@ class _Run:
     def __init__(self, maker: TaskMaker, request: Request) -> None:
         self._maker = maker
         self._lane = lane = request.lane
-        self._trail = Trail(maker.dice, maker.board, derive(maker.seed, lane.epoch, lane.task), apart=maker.apart)
+        self._trail = maker.trail(lane)
         self._context = Context(lane.epoch, request.params)
         self._states: list[Any] | None = None
         self._row = 0  # The next to be handed out.
@@ -118,15 +135,8 @@ class _Run:
         self._skips = [skip for skip in self._skips if skip.row >= self._row]
 
     def _note_skips(self, row: int) -> None:
-        skipped = self._trail.skipped
-        for guard in dict.fromkeys(guard for guard, _ in skipped):
-            failures = [failure for its_guard, failure in skipped if its_guard is guard]
-            first = failures[0]
-            # Only the first few keep a traceback, so that a chunk's report stays small.
-            traceback = first.traceback[-_SKIP_TRACEBACK_CHARS:] if len(self._skips) < 16 else ""
-            first = Failure(first.summary[:200], first.origin[-200:], traceback)
-            self._skips.append(Skip(row, self._maker.guard_numbers[guard], guard.limit, len(failures), first))
-        skipped.clear()
+        if self._trail.skipped:
+            self._skips += self._maker.skips(self._trail.skipped, row, len(self._skips))
 
     def _about_to_make(self, row: int) -> None:
         self._maker.board.cells[ROW] = row

@@ -19,6 +19,10 @@ class Stage:
 
     def emptied(self) -> Callable[[Any], int]:
         """Start again. Returns the function that adds an array, which raises ValueError unless that is C-ordered."""
+        try:
+            self._file.write(b"")
+        except BufferError:  # What it lent is still in use.
+            self._file = BytesIO()
         self._file.seek(0)
         return self._file.write
 
@@ -44,3 +48,10 @@ class Stage:
         if self._move(data.view(np.uint8)) > 2 * CHUNK_BYTES:
             self._file = BytesIO()  # One huge row must not keep its memory for good.
         return data
+
+    def lent(self, dtype: Dtype) -> Array:
+        """What has been added, with no copy."""
+        file, size = self._file, self._file.tell()
+        if size > 2 * CHUNK_BYTES:
+            self._file = BytesIO()
+        return np.frombuffer(file.getbuffer(), dtype, size // dtype.itemsize)

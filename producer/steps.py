@@ -6,14 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, compress, count, islice, repeat
+from operator import length_hint
 from typing import Any, TypeVar
 from zlib import crc32
 
 from numpy import ndarray
 
 from feedline.producer.calls import checked_samples, name_of, on_field
-from feedline.producer.context import Context, context, switch
+from feedline.producer.context import NOW, Context, context
 from feedline.producer.digest import digested
 from feedline.producer.node import Traits
 from feedline.producer.tasks import Guard, Ranges, Shards, Tasks, Trail
@@ -82,19 +83,22 @@ class Filter(Step):
         return True
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        fn, own, crc = self.fn, context().branch(), 0
+        fn, own, crc, checked = self.fn, context().branch(), 0, trail.checked
         for sample in self.source.private(task, epoch, trail):
-            outer = switch(own)
+            outer, NOW.context = NOW.context, own
             try:
-                crc = crc32(b"+" if (kept := bool(fn(sample))) else b"-", crc)
+                if not fn(sample):
+                    crc = checked and crc32(b"-", crc)
+                    continue
             except Exception as error:
                 trail.excuse(self.guard, error)
                 continue
             finally:
-                switch(outer)
-            if kept:
+                NOW.context = outer
+            if checked:
+                crc = crc32(b"+", crc)
                 trail.digest += crc
-                yield sample
+            yield sample
 
 
 @dataclass(eq=False)
@@ -103,13 +107,14 @@ class Expanding(Step):
 
     def given(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         samples = self.source.private(task, epoch, trail)
-        return digested(samples, trail, GIVEN_SHIFT) if _is_remapped(self.source) else samples
+        return digested(samples, trail, GIVEN_SHIFT) if trail.checked and _is_remapped(self.source) else samples
 
     def yielded(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         raise NotImplementedError
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        return digested(self.yielded(task, epoch, trail), trail, YIELDED_SHIFT)
+        samples = self.yielded(task, epoch, trail)
+        return digested(samples, trail, YIELDED_SHIFT) if trail.checked else samples
 
 
 def _is_remapped(node: Tasks) -> bool:
@@ -174,16 +179,16 @@ def _results(fn: Callable[[Any], Iterable[Any]], argument: Any, step: str) -> It
 
 def _run_in(inner: Context, items: Iterator[T]) -> Iterator[T]:
     """Each item, made with `inner` as the context."""
-    outer = switch(inner)
+    outer: Context | None
+    outer, NOW.context = NOW.context, inner
     try:
         for item in items:
-            switch(outer)
-            outer = None  # type: ignore[assignment]
+            NOW.context, outer = outer, None
             yield item
-            outer = switch(inner)
+            outer, NOW.context = NOW.context, inner
     finally:
         if outer:  # Not when it is dropped while suspended, under some other context.
-            switch(outer)
+            NOW.context = outer
 
 
 @dataclass(eq=False)
@@ -208,21 +213,31 @@ class Taken(Step):
         return f"the task of the first {self.rows} rows"
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        for sample, place in islice(self._in_turns(epoch, trail), self.rows):
-            trail.place = place
+        rows = in_turns(self.source.phases, self.turn, lambda task: repeat(self.placed(task, epoch, trail)))
+        for sample, trail.place in islice(rows, self.rows):
             yield sample
 
-    def _in_turns(self, epoch: int, trail: Trail) -> Iterator[Placed]:
-        """The order that readers walk. A lane makes way as soon as its last row is read, so each looks one ahead."""
-        tasks = iter(range(self.source.count))
-        for phase in self.source.phases:
-            waiting = (self.placed(task, epoch, trail) for task in islice(tasks, phase.tasks))
-            lanes = deque((lane, list[Placed]()) for lane in islice(waiting, phase.parallel))
+
+def in_turns(phases: Iterable[Phase], turn: int, opened: Callable[[int], Iterator[Iterator[T]]]) -> Iterator[T]:
+    """The order that readers walk. `opened(task)` gives the task's rows anew before each of its turns."""
+
+    def turns() -> Iterator[Iterator[T]]:
+        tasks = count()
+        for phase in phases:
+            waiting = map(opened, islice(tasks, phase.tasks))
+            if phase.parallel == 1:
+                yield from map(next, waiting)
+                continue
+            lanes: deque[Iterator[Iterator[T]] | None] = deque([None] * phase.parallel)  # None: for the next task.
             while lanes:
-                lane, ahead = lanes.popleft()
-                yield from ahead
-                yield from islice(lane, self.turn - len(ahead))
-                if ahead := list(islice(lane, 1)):
-                    lanes.append((lane, ahead))
-                else:
-                    lanes.extend((lane, []) for lane in islice(waiting, 1))
+                begun = lanes.popleft()
+                if lane := begun or next(waiting, None):
+                    unused = repeat(True, turn)  # Counts the rows, with no Python frame between them.
+                    yield compress(islice(next(lane), turn), unused)
+                    lacking = length_hint(unused)
+                    if begun and lacking == turn:  # It ended with its last turn, and made way then.
+                        lanes.appendleft(None)
+                    else:
+                        lanes.append(None if lacking else lane)
+
+    return chain.from_iterable(turns())

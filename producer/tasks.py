@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count, cycle
+from itertools import chain, cycle
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,11 +24,11 @@ from feedline.protocol.limits import MIB, RANGE_TASK_ROWS
 from feedline.protocol.order import Failure, Phase
 from feedline.protocol.table import Ragged, Table
 from feedline.protocol.tree import samples
-from feedline.protocol.values import Sample, size_of, snapshot
+from feedline.protocol.values import SHARED, Sample, size_of, snapshot
 
 T = TypeVar("T")
 _NOTHING: Any = object()
-_PULL_S, _PULL_BYTES, _PULL_ROWS = 0.01, 4 * MIB, 2048  # How far a source runs before the steps have their turn.
+_PULL_S, _PULL_BYTES, _PULL_ROWS = 0.01, MIB, 64  # How far a source runs before the steps have their turn.
 
 
 @dataclass(eq=False)
@@ -41,13 +41,13 @@ class Guard:
 class Trail:
     """What one run of a task has done, for its digest and for error messages."""
 
-    def __init__(self, dice: Dice, board: Board, key: int, *, apart: bool) -> None:
+    def __init__(self, dice: Dice, board: Board, key: int, *, apart: bool, checked: bool = True) -> None:
         self.dice = dice
         self.board = board
         self.key = key
-        self.apart = (
-            apart  # Whether other user code runs too. A source then has its own random numbers, and gives copies.
-        )
+        # Whether other user code runs too. A source then has its own random numbers, and gives copies.
+        self.apart = apart
+        self.checked = checked  # Whether its rows may be made again, and so need digests of their content.
         self.sources = 0  # Started so far.
         self.digest = 0  # A sum over what the sources yielded and what the steps decided.
         self.place: tuple[Callable[[int], str], int] = (lambda row: "its first sample", 0)  # Of the row in hand.
@@ -137,20 +137,25 @@ class Ranges(Tasks):
         position, stop = task * self.task_rows, min((task + 1) * self.task_rows, rows.length)
 
         def describe(position: int) -> str:
-            return rows.origin(position, epoch)
+            return rows.origin(min(position, stop - 1), epoch)
 
+        board, cells = trail.board, trail.board.cells
         while position < stop:
-            at = np.arange(position, min(stop, position + max(RANGE_TASK_ROWS, rows.grain)))
-            made = rows.samples(at, epoch)
-            for place in at.tolist():
-                trail.place, position = (describe, place), place + 1
-                trail.board.reading(trail)
-                try:
-                    sample = next(made)
-                except Exception as error:
-                    trail.excuse(self.guard, error)
-                    break  # The error ended `made`.
-                yield sample
+            last = min(stop, position + max(RANGE_TASK_ROWS, rows.grain))
+            made = rows.samples(np.arange(position, last), epoch)
+            trail.place = (describe, position)
+            board.reading(trail)
+            try:
+                for sample in made:
+                    yield sample
+                    position += 1
+                    trail.place = (describe, position)
+                    cells[READS] = position  # As `board.reading` would, without the call.
+                    if board.careful and position < last:
+                        board.reading(trail)
+            except Exception as error:
+                trail.excuse(self.guard, error)
+                position += 1
 
     def name(self, task: int, epoch: int) -> str:
         return f"the task of rows {task * self.task_rows} and on"
@@ -202,7 +207,10 @@ class Shards(Tasks):
         base = id(describe)  # So that shards which take turns don't write the same number.
         try:
             items = checked_samples(self.fn(shard), "sharded")
-            for row, item in enumerate((_digested_tables if self.blocks else digested)(items, trail), 1):
+            items = map(reader_columns, items) if self.blocks else items
+            if trail.checked:
+                items = (_digested_tables if self.blocks else digested)(items, trail)
+            for row, item in enumerate(items, 1):
                 yield item
                 trail.place = (describe, row)
                 cells[READS] = row + base  # As `board.reading` would, without the call.
@@ -230,9 +238,9 @@ class Shards(Tasks):
         return tables if trail.apart else map(_private, tables)
 
 
-def _digested_tables(blocks: Iterable[Any], trail: Trail) -> Iterator[Table]:
+def _digested_tables(tables: Iterable[Table], trail: Trail) -> Iterator[Table]:
     running = 0
-    for table in map(reader_columns, blocks):
+    for table in tables:
         running = digest(table.probes(), running)
         trail.digest += running
         yield table
@@ -261,43 +269,49 @@ def _apart(items: Iterator[T], trail: Trail, copy: Callable[[T], T]) -> Iterator
     Swapping generators' states is slow, so it runs ahead for a while. What it did to the trail is played back with
     each item, so how far it ran never shows.
     """
-    dice, states = trail.dice, None
+    dice, states, copies = trail.dice, None, map(copy, items)
     while True:
-        outer = trail.digest, trail.skipped
-        trail.digest, trail.skipped = 0, []
-        pulled, end = [], None
-        with dice.borrowed():
+        outer, outer_states = (trail.digest, trail.skipped), dice.save()
+        skipped: list[tuple[Guard, Failure]] = []
+        trail.digest, trail.skipped = 0, skipped
+        pulled, end, ended = [], None, False
+        try:
             if states is None:
                 trail.seed_source()
             else:
                 dice.restore(states)
             deadline, room = time.perf_counter() + _PULL_S, 0 if trail.board.careful else _PULL_BYTES
-            try:
-                for number in count(1):
-                    item = copy(next(items))
-                    pulled.append((item, trail.digest, trail.place, len(trail.skipped)))
-                    if number & (number - 1) == 0 or number % 64 == 0:
-                        size = item.nbytes if isinstance(item, Table) else size_of(item)
-                        if number >= _PULL_ROWS or 2 * size * number > room or time.perf_counter() > deadline:
-                            break
-                states = dice.save()
-            except Exception as error:
-                end = error
-                pulled.append((_NOTHING, trail.digest, trail.place, len(trail.skipped)))
-        skipped, played_digest, played_skips = trail.skipped, 0, 0
-        trail.digest, trail.skipped = outer
-        for item, its_digest, trail.place, its_skips in pulled:
-            trail.digest += its_digest - played_digest
-            played_digest = its_digest
-            if its_skips > played_skips:
-                trail.skipped += skipped[played_skips:its_skips]
-                played_skips = its_skips
+            look_at, shared = 1, SHARED.objects
+            for number, item in enumerate(copies, 1):
+                pulled.append((item, trail.digest, trail.place, len(skipped)))
+                if SHARED.objects != shared:
+                    break
+                if number == look_at:
+                    size, look_at = item.nbytes if isinstance(item, Table) else size_of(item), 4 * number
+                    if look_at > _PULL_ROWS or size * look_at > room or time.perf_counter() > deadline:
+                        break
+            else:
+                ended = True
+            states = dice.save()
+        except Exception as error:
+            end, ended = error, True
+        finally:
+            dice.restore(outer_states)
+        last = _NOTHING, trail.digest, trail.place, len(skipped)
+        (trail.digest, trail.skipped), played_digest, played_skips = outer, 0, 0
+        for item, its_digest, trail.place, its_skips in [*pulled, last] if ended else pulled:
+            if its_digest != played_digest:  # As it is after any skip.
+                trail.digest += its_digest - played_digest
+                played_digest = its_digest
+                if its_skips > played_skips:
+                    trail.skipped += skipped[played_skips:its_skips]
+                    played_skips = its_skips
             if item is not _NOTHING:
                 yield item
-        if isinstance(end, StopIteration):
-            return
         if end:
             raise end
+        if ended:
+            return
 
 
 @dataclass(eq=False)

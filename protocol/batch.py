@@ -11,13 +11,14 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from feedline.protocol.dtypes import Array, Dtype, travels
+from feedline.protocol.dtypes import Array, Dtype, bytes_of, travels
 from feedline.protocol.errors import ShapeError
 from feedline.protocol.limits import KIB
-from feedline.protocol.table import CONTAINERS, WIDE_ROW, Form, Ragged, Table
+from feedline.protocol.listed import Listed, unpacked, values_of
+from feedline.protocol.table import CONTAINERS, LARGE_BLOB_BYTES, WIDE_ROW, Form, Ragged, Table
 from feedline.protocol.tensors import torch_converter
 from feedline.protocol.text import a_type
-from feedline.protocol.tree import Convert, converted, nested, samples, strings, tabulate
+from feedline.protocol.tree import Convert, converted, nested, strings, tabulate
 from feedline.protocol.values import (
     Path,
     Sample,
@@ -60,6 +61,10 @@ class _Stacking(Struct, frozen=True):
     path: Path = ()
     first_row: int = 0
 
+    def step(self, start: int, stop: int) -> _Stacking:
+        """For a table of just these rows, which has others' rows beside it in memory."""
+        return replace(self, bounds=(0, stop - start), share=False, first_row=self.first_row + start)
+
     def disagree(self, row: int, problem: str) -> NoReturn:
         raise RowsDisagree(self.first_row + row, f"{field_name(self.path)} {problem}")
 
@@ -71,11 +76,11 @@ def batches(
     how = _Stacking(bounds, pad, convert, share)
     if "any" not in table.form.leaves():
         return _with_default_convert(table, how)
-    # Rows that differ within the table may agree within a batch.
-    return (
-        next(_with_default_convert(_refined(table.select(range(a, b))), replace(how, bounds=(0, b - a), first_row=a)))
-        for a, b in pairwise(bounds)
-    )
+    table = unpacked(table)
+    if convert or not any(holds_tensor(column.values) for column in table.columns if isinstance(column, Listed)):
+        return _with_default_convert(table, how)
+    # A tensor in one batch doesn't make tensors of the others.
+    return (next(_with_default_convert(table.select(range(a, b)), how.step(a, b))) for a, b in pairwise(bounds))
 
 
 def collate(rows: Sequence[Sample], pad: Any = None) -> Any:
@@ -94,43 +99,29 @@ def are_tokens(rows: Sequence[Sample], pad: Any) -> bool:
     return isinstance(pad, int | float) and _are_arrays(rows) and set(map(_AXES, rows)) == {1}
 
 
-def padded_bytes(rows: list[bytes], dtype: Dtype, pad: float) -> Array:
-    """A batch from the bytes of such rows."""
+def padded_bytes(rows: list[Any], dtype: Dtype, pad: Any, path: Path = ()) -> Array:
+    """A batch from the bytes of rows with one axis, in one pass."""
     sizes = list(map(len, rows))
     width, parts = max(sizes), rows
     if (gap := width - min(sizes)) > 0:
-        padding = _padding(pad, dtype) * (gap // dtype.itemsize)
+        value = _pad_value(pad, dtype, path)
+        padding: Any = np.full(gap // dtype.itemsize, value, dtype).tobytes() if value else bytes(gap)
+        if gap > LARGE_BLOB_BYTES:
+            padding = memoryview(padding)
         parts = rows * 2
         parts[::2], parts[1::2] = rows, [padding[: width - size] for size in sizes]
     return np.frombuffer(bytearray().join(parts), dtype).reshape(len(rows), width // dtype.itemsize)
 
 
-def _padding(pad: float, dtype: Dtype) -> bytes:
-    return np.full(1, _pad_value(pad, dtype, ()), dtype).tobytes() if pad else bytes(dtype.itemsize)
-
-
 def default_convert(table: Table) -> Convert | None:
     kinds = table.form.leaves()
     odd = (Table(Form("any"), [column], table.rows) for kind, column in zip(kinds, table.columns) if kind == "any")
-    tensors = "tensor" in kinds or any(holds_tensor(list(samples(leaf))) for leaf in odd)
+    tensors = "tensor" in kinds or any(holds_tensor(values_of(leaf)) for leaf in odd)
     return torch_converter() if tensors else None
 
 
 def _with_default_convert(table: Table, how: _Stacking) -> Iterator[Any]:
     return _stack(table, how if how.convert else replace(how, convert=default_convert(table)))
-
-
-def _refined(table: Table) -> Table:
-    if table.form.kind in CONTAINERS:
-        return Table.nest(table.form, [_refined(child) for child in table.children()], table.rows)
-    if table.form.kind != "any":
-        return table.copy()
-    rows = list(samples(table))
-    return table if _has_none(rows) else tabulate(list(map(canonical, rows)))
-
-
-def _has_none(rows: list[Sample]) -> bool:
-    return type(None) in set(map(type, rows))
 
 
 def _stack(table: Table, how: _Stacking) -> Iterator[Any]:
@@ -144,9 +135,12 @@ def _stack(table: Table, how: _Stacking) -> Iterator[Any]:
         return nested(form, fields, len(how.bounds) - 1)
     if form.kind in ("str", "bytes"):
         blobs = Ragged.of(table.columns[0])
+        if isinstance(blobs, Listed):
+            return (blobs.values[a:b] for a, b in steps)
         return (strings(form.kind, blobs, a, b) for a, b in steps)
     if form.kind == "any":
-        return iter([_stack_odd(list(samples(table)), how)])
+        values = values_of(table)
+        return (_stack_any(values[a:b], how.step(a, b)) for a, b in steps)
     column = table.columns[0]
     arrays: Iterator[Any]
     if isinstance(column, Ragged):
@@ -189,25 +183,17 @@ def _pad_first_axis(column: Ragged, how: _Stacking) -> Iterator[Array]:
     """Each row flat. Tokens and frames are the common case, so they get as few NumPy calls as will do."""
     data, starts, stops = column.located()
     sizes = column.shapes.prod(axis=1, keepdims=True)
-    lengths, source = sizes[:, 0].tolist(), data.data if data.dtype.kind in "iub" else data
+    lengths, source, item = sizes[:, 0].tolist(), bytes_of(data).data, data.itemsize
     for first, stop in pairwise(how.bounds):
-        batch = _blank(lengths[first:stop], data, how)
-        width = batch.shape[1]
+        width = max(lengths[first:stop])
         if width < WIDE_ROW:
+            pad = _pad_value(how.pad, data.dtype, how.path) if min(lengths[first:stop]) < width else 0
+            batch = np.full((stop - first, width), pad, data.dtype)
             batch[np.arange(width) < sizes[first:stop]] = column.select(range(first, stop)).data
+            yield batch
         else:
-            flat = batch.reshape(-1)
-            into: Any = flat if source is data else flat.data  # A memoryview copies a short run quicker.
-            for at, start, end in zip(range(0, len(flat), width), starts[first:stop], stops[first:stop]):
-                into[at : at + end - start] = source[start:end]
-        yield batch
-
-
-def _blank(lengths: list[int], like: Array, how: _Stacking) -> Array:
-    """A batch of padding, for rows with one axis."""
-    shape = len(lengths), max(lengths)
-    pad = _pad_value(how.pad, like.dtype, how.path) if min(lengths) < shape[1] else 0
-    return np.full(shape, pad, like.dtype) if pad else np.zeros(shape, like.dtype)
+            rows = [source[a * item : b * item] for a, b in zip(starts[first:stop], stops[first:stop])]
+            yield padded_bytes(rows, data.dtype, how.pad, how.path)
 
 
 def _stack_shapes(rows: Ragged, start: int, how: _Stacking) -> Any:
@@ -248,10 +234,19 @@ def _role(value: Sample) -> str:
     return "array" if role in ("python", "tensor") else role
 
 
+def _stack_any(rows: list[Sample], how: _Stacking) -> Any:
+    """One batch of a field whose rows differ within the table, and may yet agree here."""
+    if type(None) in map(type, rows):
+        return converted(rows, how.convert) if how.convert else rows
+    rows = list(map(canonical, rows))
+    table = tabulate(rows)
+    return _stack_odd(rows, how) if table.form.kind == "any" else next(_stack(table, how))
+
+
 def _stack_odd(rows: list[Sample], how: _Stacking) -> Any:
     """One batch of a field whose rows differ in type, dtype or nesting."""
-    roles = ["none"] if _has_none(rows) else list(map(_role, rows))
-    if "none" in roles or "whole" in roles or set(roles) <= {"str", "bytes"}:
+    roles = list(map(_role, rows))
+    if "whole" in roles or set(roles) <= {"str", "bytes"}:
         return converted(rows, how.convert) if how.convert else rows
     if set(roles) == {"array"}:
         python = [kind_of(row) in ("python", "list") for row in rows]

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from feedline.protocol.dtypes import Array, name_of
 from feedline.protocol.errors import ShapeError
@@ -36,7 +37,9 @@ _BUILT_IN: tuple[tuple[Any, str], ...] = (
     (Mapping, "dict"),
     (type(None), "none"),
 )
-_ENDLESS_BYTES = 2**50
+# How many objects `snapshot` couldn't copy. One such as an open file or a parser's element may be good only until the
+# next sample is asked for, so those who read ahead stop when this moves.
+SHARED = SimpleNamespace(objects=0)
 _OPTIONAL = (("torch", "Tensor", "tensor"), ("PIL.Image", "Image", "image"))
 
 
@@ -150,12 +153,14 @@ def _canonical_list(value: list[Any], path: Path) -> Sample:
 def snapshot(value: Any, depth: int = 0) -> Sample:
     """A copy that keeps every type, for user code to hold or change. Objects of unknown kinds are shared."""
     cls: Any = type(value)
-    if cls is np.ndarray:
+    if cls is tuple and len(value) == 2:
+        first, second = value
+        if type(first) is ndarray and type(second) in ATOMS:
+            return first.copy(), second  # An array and its label, as most samples are.
+    elif cls is ndarray:
         return value.copy()
     if cls in ATOMS or depth > MAX_NESTING:
         return value
-    if cls is tuple and len(value) == 2 and type(value[0]) is np.ndarray and type(value[1]) in ATOMS:
-        return value[0].copy(), value[1]  # An array and its label, as most samples are.
     kind = _kind_of_type(cls)
     if kind in ("tuple", "named", "list"):
         if ATOMS.issuperset(map(type, value)):
@@ -180,6 +185,7 @@ def snapshot(value: Any, depth: int = 0) -> Sample:
     if cls is memoryview:
         return memoryview(bytearray(value))
     if (names := _attributes(value)) is None:
+        SHARED.objects += cls.__hash__ in (None, object.__hash__)  # A path or a date, say, can't change.
         return value
     result = copy.copy(value)
     for name in names:
@@ -205,11 +211,7 @@ def holds_tensor(value: Sample) -> bool:
 
 
 def size_of(value: Any, depth: int = 0) -> int:
-    """Roughly how many bytes a sample holds, for those who read ahead.
-
-    An object that `snapshot` shares, such as an open file or a parser's element, may be good only until the next
-    sample is asked for. It counts as endless, so that nothing is read past it.
-    """
+    """Roughly how many bytes a sample holds, for those who read ahead."""
     kind = kind_of(value) if depth <= MAX_NESTING else "none"
     if kind in ("tuple", "named") or isinstance(value, dict | UserDict):
         return sum(size_of(item, depth + 1) for item in (value.values() if kind == "dict" else value))
@@ -217,12 +219,8 @@ def size_of(value: Any, depth: int = 0) -> int:
         return len(value) and len(value) * max(size_of(value[0], depth + 1), size_of(value[-1], depth + 1))
     if kind in ("array", "tensor"):
         return int(value.nbytes)
-    if kind in ("unknown", "foreign", "dict"):
-        if (names := _attributes(value)) is not None:
-            return sum(size_of(getattr(value, name), depth + 1) for name in names)
-        hasher: Any = type(value).__hash__
-        immutable = hasher not in (None, object.__hash__)  # A path or a date, say.
-        return 8 if immutable or type(value) is set else _ENDLESS_BYTES
+    if kind in ("unknown", "foreign") and (names := _attributes(value)) is not None:
+        return sum(size_of(getattr(value, name), depth + 1) for name in names)
     return 3 * value.width * value.height if kind == "image" else len(value) if kind in ("str", "bytes") else 8
 
 

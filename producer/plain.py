@@ -1,0 +1,160 @@
+"""`for batch in pipeline`: epoch 0, for one reader, once. Rows go in order straight into their batches.
+
+Nobody can resume it or make a row again, so it takes no digests, and nothing is held for each lane.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from feedline.producer.board import Board
+from feedline.producer.context import NOW, Context, within
+from feedline.producer.local import ONE_AT_A_TIME, local_blocks, maker_for
+from feedline.producer.maker import Maker, Request, failure_from
+from feedline.producer.rows import Rows
+from feedline.producer.running import TaskMaker
+from feedline.producer.steps import in_turns
+from feedline.producer.tasks import Tasks
+from feedline.protocol.buffers import BufferPool
+from feedline.protocol.cut import Cut
+from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MIB
+from feedline.protocol.order import NO_PARAMS, Cursor, Extent, LaneId, Order, Phase, Skip, Walk
+from feedline.protocol.plan import Block, Planner
+from feedline.protocol.table import Table
+from feedline.protocol.tree import concat
+from feedline.protocol.values import Sample
+
+_BLOCK_BYTES, _BLOCK_ROWS = 6 * MIB, 4096  # It is still in the cache when it is cut.
+_LANE = LaneId(0, 0, 0)
+
+
+def first_epoch(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
+    """Its blocks, and then its error if it has one."""
+    for block in _blocks(node, order, cut):
+        error, last = block.error, block.last
+        yield block
+        del block  # So that its memory can hold the next.
+        if error:
+            raise error
+        if last:
+            return
+
+
+def _blocks(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
+    maker = maker_for(node, Board())
+    if isinstance(maker, TaskMaker):
+        maker.checked = False
+        # Tables are gathered faster than rows. And errors skipped at a lane's end count before the next lane's turn.
+        if maker.node.columnar or (maker.guard_numbers and any(phase.parallel > 1 for phase in order.phases)):
+            return local_blocks(maker, Planner(order, cut, Cursor(), NO_PARAMS))
+        maker = _TurnMaker(maker, order)
+    maker.packer.local = True
+    return _blocks_of_one_lane(maker, Order((Phase(1, 1),), limit=order.limit), cut)
+
+
+def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut) -> Iterator[Block]:
+    walk, pool, size = Walk(order, Cursor()), BufferPool(), cut.batch
+    tables: list[Table] = []  # Made, and not yet in a block.
+    skips: list[Skip] = []
+    handed, steps, row_bytes = 0, 1, 0.0
+    while True:
+        rows = min(handed + steps * size, sys.maxsize if order.limit is None else order.limit) - walk.row
+        if rows:
+            request = Request(_LANE, NO_PARAMS, walk.row, rows, max(CHUNK_BYTES, int(2 * size * row_bytes)), pool.empty)
+            began = time.perf_counter()
+            with ONE_AT_A_TIME, maker.dice.borrowed():
+                extent, table = maker.make(request)
+            if table.rows:
+                row_bytes = max(1, table.nbytes / table.rows)
+                by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
+                steps = max(1, int(min(by_time, _BLOCK_BYTES / row_bytes, 8 * rows, _BLOCK_ROWS) / size))
+            walk.advance(rows + 1, {0: extent})
+            skips += [skip for skip in extent.skips if not walk.failure or skip.row < walk.row]
+            tables.append(_own(table, walk.row - extent.start, rows))
+            del table
+        last, made = walk.ended and not walk.failure, walk.row - handed
+        if made >= size or last or walk.failure:
+            step_rows = [size] * (made // size) + [made % size] * (last and made % size > 0)
+            bounds = [*range(0, sum(step_rows), size), sum(step_rows)]
+            block = Block(order, cut, Cursor(row=handed), {}, step_rows, bounds=bounds, last=last, skips=skips)
+            block.table, block.error = concat(tables, pool.empty), walk.failure.error() if walk.failure else None
+            tables = [block.table.select(range(bounds[-1], made))] if bounds[-1] < made else []
+            handed, skips = handed + bounds[-1], []
+            yield block
+            del block
+
+
+def _own(table: Table, rows: int, asked: int) -> Table:
+    """Its first rows, in arrays that a batch may view: writable, and not a small part of a large buffer."""
+    table = table if rows == table.rows else table.select(range(rows))
+    writable = all(column.flags.writeable for column in table.columns if isinstance(column, np.ndarray))
+    return table if writable and (rows == asked or table.nbytes > 256 * KIB) else table.copy()
+
+
+class _TurnMaker(Maker):
+    """Gives all tasks' rows as one lane. Each task has the random numbers that it would have in a worker."""
+
+    def __init__(self, tasks: TaskMaker, order: Order) -> None:
+        super().__init__(tasks.node, tasks.board)
+        self._tasks, self._order = tasks, order
+        self.forget(None)
+
+    def forget(self, lane: LaneId | None, row: int | None = None) -> None:
+        self._tasks.dice = self.dice
+        self._row, self._ended = 0, False
+        self._skips: list[Skip] = []
+        self._skipped: list[Any] = []  # Shared by all trails.
+        # Of the task whose turn it is.
+        self._trail, self._context, self._states = self._tasks.trail(_LANE), Context(), [self.dice.save()]
+        self._samples = self._all_rows()
+
+    def _make(self, request: Request) -> tuple[Extent, Table]:
+        with within(self._context):
+            self.dice.restore(self._states[0])
+            if self._row < request.start:  # It was started again.
+                self._row, self._skips = sum(1 for _ in islice(self._samples, request.start)), []
+            table, error = self.pack(self._samples, request)
+            self._states[0] = self.dice.save()
+            failure = None if error is None else failure_from(error, self._trail.origin)
+        self._row += table.rows
+        self._note_skips(self._row)
+        skips, self._skips = tuple(self._skips), []
+        return Extent(request.start, self._row, self._ended and not error, failure, skips=skips), table
+
+    def _note_skips(self, row: int) -> None:
+        if self._skipped:
+            self._skips += self._tasks.skips(self._skipped, row, len(self._skips))
+
+    def _all_rows(self) -> Iterator[Sample]:
+        rows = in_turns(self._order.phases, self._order.turn, self._turns_of)
+        return chain(self._noting_skips(rows) if self._tasks.guard_numbers else rows, self._end())
+
+    def _end(self) -> Iterator[Sample]:
+        self._ended = True
+        yield from ()
+
+    def _noting_skips(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        for row, sample in enumerate(samples):
+            if self._skipped:
+                self._note_skips(row)
+            yield sample
+
+    def _turns_of(self, task: int) -> Iterator[Iterator[Sample]]:
+        dice, trail, context, states = self.dice, self._tasks.trail(LaneId(0, 0, task)), Context(), [list[Any]()]
+        trail.skipped, samples = self._skipped, None
+        while True:
+            self._states[0] = dice.save()
+            self._trail, self._context, self._states = trail, context, states
+            NOW.context = context
+            if samples is None:
+                dice.seeder(trail.key)(0)
+                samples = self._tasks.node.samples(task, 0, trail)
+            else:
+                dice.restore(states[0])
+            yield samples
