@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from feedline.producer.rows import Rows
 from feedline.protocol.dtypes import Array
 from feedline.protocol.limits import CHUNK_S
 from feedline.protocol.order import Extent, Failure, LaneId
-from feedline.protocol.table import Allocator, Ragged, Table
+from feedline.protocol.table import NO_ROWS, Allocator, Ragged, Table
 from feedline.protocol.tree import concat
 from feedline.protocol.values import Sample
 
@@ -74,14 +75,14 @@ class Maker:
     def forget(self, lane: LaneId | None, row: int | None = None) -> None:
         """Let go of what is kept for a row of a lane, for all its rows, or for all lanes."""
 
-    def pack(self, samples: Iterator[Sample], request: Request) -> tuple[Table, Exception | None]:
+    def pack(self, samples: Iterator[Sample], request: Request, items: Any = None) -> tuple[Table, Exception | None]:
         deadline, cells = time.perf_counter() + request.most_s, self.board.cells
 
         def in_time() -> bool:
             cells[READS] += 1
             return time.perf_counter() < deadline
 
-        return self.packer.pack(samples, request.rows, request.most_bytes, request.empty, in_time)
+        return self.packer.pack(samples, request.rows, request.most_bytes, request.empty, in_time, items)
 
 
 def _samples_in(batches: Table) -> tuple[int, ...]:
@@ -149,13 +150,21 @@ class RowMaker(Maker):
             # Seeding costs more than a tiny row does, so seed only the dice in use, and check that no other was.
             drawn_from = self.dice.watch(self.dice.seeder(key, unused), request.start, unused)
             if self._drawn:
-                samples = self._seeded(samples, request, self.dice.seeder(key, self._drawn), [])
-            result = self.pack(samples, request)
+                result = self.pack(self._seeded(samples, request, self.dice.seeder(key, self._drawn), []), request)
+            else:
+                result = self._unseeded(at, request)
             if not (surprises := drawn_from()):
                 break
             self._drawn |= surprises
         self._fast = time.perf_counter() - began < _FAST_ROW_S * result[0].rows
         return result
+
+    def _unseeded(self, at: Array, request: Request) -> tuple[Table, Exception | None]:
+        try:
+            samples, items = self._node.picks(at, request.lane.epoch)
+        except Exception as error:
+            return NO_ROWS, error
+        return self.pack(samples, request, items)
 
     def _seeded(
         self, samples: Iterator[Sample], request: Request, seed: Callable[[int], object], watched: list[str]

@@ -29,7 +29,7 @@ _IN_PLACE_BYTES = 4 * KIB  # From here on, NumPy's slow assignment beats a secon
 _RUN_BYTES, _RUN_ROWS = 256 * KIB, 2048  # What is staged in one run stays in the cache.
 
 _FUNCTION = """
-def fill(samples):
+def fill(samples, items):
     row = filled[0]
     try:
         for v0 in samples:
@@ -61,20 +61,24 @@ class Packer:
         most_bytes: int,
         empty: Allocator = np.empty,
         in_time: Callable[[], bool] = lambda: True,
+        items: Any = None,
     ) -> tuple[Table, Exception | None]:
-        """Up to `rows` samples, and the error that cut them short, if one did. `in_time` is asked between runs."""
+        """Up to `rows` samples, and the error that cut them short, if one did. `in_time` is asked between runs.
+
+        With `items`, `samples` are indices into it. That saves a generator, and so a tenth of a tiny row's time.
+        """
         tables: list[Table] = []
         try:
-            first = list(islice(samples, 1))
+            first = [one if items is None else items[one] for one in islice(samples, 1)]
             while first:
                 row_bytes = max(1, size_of(first[0]))
                 filler, self._filler = self._filler, None
-                if filler is None or filler.dense_bytes > row_bytes:
-                    filler = _Filler(self, first[0])
+                if filler is None or filler.dense_bytes > row_bytes or filler.indexes != (items is not None):
+                    filler = _Filler(self, first[0], indexes=items is not None)
                 rows = max(1, min(rows, most_bytes // row_bytes))
                 filler.begin(rows, np.empty if tables else empty)
                 try:
-                    first = filler.fill(first[0], samples, in_time, row_bytes)
+                    first = filler.fill(first[0], samples, items, in_time, row_bytes)
                 finally:
                     table = filler.table()
                     tables += [table] * bool(table.rows)
@@ -88,13 +92,14 @@ class Packer:
 class _Filler:
     """Takes samples for as long as they are like the one that it was written for, one table after another."""
 
-    def __init__(self, packer: Packer, first: Sample) -> None:
+    def __init__(self, packer: Packer, first: Sample, *, indexes: bool) -> None:
+        self.indexes = indexes
         self.dense_bytes = 0  # In a row.
         self.suits = True  # Until samples show that another function would be quicker.
         self._packer = packer
         self._filled = [0]
         self._names: dict[str, Any] = {"filled": self._filled, "canonical": canonical}
-        self._checks: list[str] = []  # All come first, so that a row is stored whole or not at all.
+        self._checks = ["v0 = items[v0]"] * indexes  # All come first, so that a row is stored whole or not at all.
         self._stores: list[str] = []
         self._spills: list[Callable[[], None]] = []  # After each run.
         self._stages = 0
@@ -108,14 +113,16 @@ class _Filler:
         self._rows, self._filled[0] = rows, 0
         self._finish = self._begin(rows, empty)
 
-    def fill(self, first: Sample, rest: Iterator[Sample], in_time: Callable[[], bool], row_bytes: int) -> list[Sample]:
+    def fill(
+        self, first: Sample, rest: Iterator[Sample], items: Any, in_time: Callable[[], bool], row_bytes: int
+    ) -> list[Sample]:
         """In runs that double. Returns the sample that differed, if one did."""
         fill, filled = self._fill, self._filled
         longest = max(1, min(_RUN_ROWS, _RUN_BYTES // row_bytes)) if self._spills else _RUN_ROWS
-        stopped, wanted = fill((first,)), 1
+        stopped, wanted = fill((0 if self.indexes else first,), (first,)), 1
         while not stopped and filled[0] == wanted < self._rows and in_time():
             run = min(wanted, longest, self._rows - wanted)
-            stopped, wanted = fill(islice(rest, run)), wanted + run
+            stopped, wanted = fill(islice(rest, run), items), wanted + run
             if 2 * run >= longest:
                 for spill in self._spills:
                     spill()
@@ -144,7 +151,11 @@ class _Filler:
                 return self._array(n, value)
         immutable = cls in ATOMS or isinstance(value, np.integer | np.float32 | np.float64 | np.bool_)
         if immutable:
-            self._checks.append(f"if type(v{n}) is not type{n}: v{n} = canonical(v{n}, path{n}); odd{n}(type(v{n}))")
+            self._checks += [
+                f"if type(v{n}) is not type{n}:",
+                f"    if v{n} is not None: v{n} = canonical(v{n}, path{n})",
+                f"    odd{n}(type(v{n}))",
+            ]
         else:
             self._checks.append(f"v{n} = canonical(v{n}, path{n})")
         self._stores.append(f"add{n}(v{n})")
@@ -155,8 +166,8 @@ class _Filler:
             self._names.update({f"add{n}": values.append, f"odd{n}": odd.add})
 
             def finish(rows: int) -> Table:
-                del self._names[f"add{n}"]
-                self.suits &= not odd
+                self._names[f"add{n}"] = None
+                self.suits &= odd <= {type(None)}
                 table = listed(values, {cls, *odd}) if immutable and self._packer.local else None
                 return table or tabulate(values, one_type=immutable and not odd)
 
@@ -168,13 +179,15 @@ class _Filler:
         form = container_form(value, self._paths[n])
         numbers = range(len(self._paths), len(self._paths) + len(value))
         self._paths += [(*self._paths[n], key) for key in form.keys or range(len(value))]
-        self._checks.append(f"if type(v{n}) is not type{n} or len(v{n}) != {len(value)}: return {n}, v0")
         if form.kind == "dict":
+            self._checks.append(f"if type(v{n}) is not type{n} or len(v{n}) != {len(value)}: return {n}, v0")
             self._names.update({f"key{child}": key for child, key in zip(numbers, value)})
             reads = "; ".join(f"v{child} = v{n}[key{child}]" for child in numbers)
             self._checks += [f"try: {reads or 'pass'}", f"except KeyError: return {n}, v0"]
         else:
-            self._checks.append(f"[{', '.join(f'v{child}' for child in numbers)}] = v{n}")
+            self._checks.append(f"if type(v{n}) is not type{n}: return {n}, v0")
+            reads = f"[{', '.join(f'v{child}' for child in numbers)}] = v{n}"
+            self._checks += [f"try: {reads}", f"except ValueError: return {n}, v0"]
         fields = list(map(self._field, numbers, value.values() if form.kind == "dict" else value))
 
         def begin(rows: int, empty: Allocator) -> _Finish:
@@ -196,7 +209,11 @@ class _Filler:
         self._names.update({f"dtype{n}": dtype, f"shape{n}": shape})
         a = f"v{n}" if type(value) is np.ndarray else f"a{n}"
         if a != f"v{n}":
-            self._checks.append(f"{a} = convert{n}(v{n})")
+            converts = f"{a} = convert{n}(v{n})"
+            quick = form.kind == "tensor" and value.is_cpu and not value.requires_grad and dtype.isbuiltin == 1
+            self._checks += (
+                [f"try: {a} = v{n}.numpy()", f"except (TypeError, RuntimeError): {converts}"] if quick else [converts]
+            )
             self._names[f"convert{n}"] = from_torch if form.kind == "tensor" else np.asarray
         same = f"{a}.ndim != {len(shape)}" if ragged else f"{a}.shape != shape{n}"
         self._checks.append(f"if {same} or {a}.dtype is not dtype{n} and {a}.dtype != dtype{n}: return {n}, v0")
@@ -230,7 +247,12 @@ class _Filler:
             if stage:
                 self._names[f"write{n}"] = stage.emptied()
                 self._spills.append(stage.spiller(column))
-            return lambda rows: Table(form, [self._names.pop(name)[:rows]], rows)
+
+            def finish(rows: int) -> Table:
+                self._names[name] = None
+                return Table(form, [column[:rows]], rows)
+
+            return finish
 
         return begin
 

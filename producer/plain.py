@@ -73,7 +73,7 @@ def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut) -> Iterator[Block]
             if table.rows:
                 row_bytes = max(1, table.nbytes / table.rows)
                 by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
-                steps = max(1, int(min(by_time, _BLOCK_BYTES / row_bytes, 8 * rows, _BLOCK_ROWS) / size))
+                steps = max(1, round(min(by_time, _BLOCK_BYTES / row_bytes, 8 * rows, _BLOCK_ROWS) / size))
             walk.advance(rows + 1, {0: extent})
             skips += [skip for skip in extent.skips if not walk.failure or skip.row < walk.row]
             tables.append(_own(table, walk.row - extent.start, rows))

@@ -64,6 +64,10 @@ class Rows(Node):
         """A private table of the rows."""
         raise NotImplementedError
 
+    def picks(self, at: Array, epoch: int) -> tuple[Iterator[Any], Any]:
+        """Indices and the object that they index, if the samples are just its items. Else the samples and None."""
+        return self.samples(at, epoch), None
+
     def origin(self, position: int, epoch: int) -> str:
         return self.source.origin(position, epoch)
 
@@ -144,6 +148,9 @@ class Items(Rows):
         # Not `map`, which would take a StopIteration in user code for the end.
         return self._rows_of_table(at, epoch) if self.columnar else (items[index] for index in at.tolist())
 
+    def picks(self, at: Array, epoch: int) -> tuple[Iterator[Any], Any]:
+        return super().picks(at, epoch) if self.columnar else (iter(at.tolist()), self.items)
+
     def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
         table = reader_columns(self.items.columns(at))
         if table.rows != len(at):
@@ -186,6 +193,9 @@ class Reordered(Rows):
 
     def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
         return self.source.samples(self.indices(at, epoch), epoch)
+
+    def picks(self, at: Array, epoch: int) -> tuple[Iterator[Any], Any]:
+        return self.source.picks(self.indices(at, epoch), epoch)
 
     def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
         return self.source.table(self.indices(at, epoch), epoch, empty)

@@ -84,7 +84,9 @@ class Filter(Step):
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         fn, own, crc, checked = self.fn, context().branch(), 0, trail.checked
-        for sample in self.source.private(task, epoch, trail):
+        copy = not self.source.gives_copies(trail)
+        for made in self.source.samples(task, epoch, trail):
+            sample = snapshot(made) if copy else made
             outer, NOW.context = NOW.context, own
             try:
                 if not fn(sample):

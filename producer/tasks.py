@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, cycle
+from itertools import chain, cycle, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -47,7 +47,7 @@ class Trail:
         self.key = key
         # Whether other user code runs too. A source then has its own random numbers, and gives copies.
         self.apart = apart
-        self.checked = checked  # Whether its rows may be made again, and so need digests of their content.
+        self.checked = checked  # Unless in plain iteration: its rows get digests, and its progress is on the board.
         self.sources = 0  # Started so far.
         self.digest = 0  # A sum over what the sources yielded and what the steps decided.
         self.place: tuple[Callable[[int], str], int] = (lambda row: "its first sample", 0)  # Of the row in hand.
@@ -139,20 +139,21 @@ class Ranges(Tasks):
         def describe(position: int) -> str:
             return rows.origin(min(position, stop - 1), epoch)
 
-        board, cells = trail.board, trail.board.cells
+        board, cells, checked = trail.board, trail.board.cells, trail.checked
         while position < stop:
             last = min(stop, position + max(RANGE_TASK_ROWS, rows.grain))
-            made = rows.samples(np.arange(position, last), epoch)
+            picked, items = rows.picks(np.arange(position, last), epoch)
             trail.place = (describe, position)
             board.reading(trail)
             try:
-                for sample in made:
-                    yield sample
+                for one in picked:
+                    yield one if items is None else items[one]
                     position += 1
                     trail.place = (describe, position)
-                    cells[READS] = position  # As `board.reading` would, without the call.
-                    if board.careful and position < last:
-                        board.reading(trail)
+                    if checked:
+                        cells[READS] = position  # As `board.reading` would, without the call.
+                        if board.careful:
+                            board.reading(trail)
             except Exception as error:
                 trail.excuse(self.guard, error)
                 position += 1
@@ -201,21 +202,22 @@ class Shards(Tasks):
         def describe(row: int) -> str:
             return f"{'block' if self.blocks else 'sample'} {row} of shard {str(shard)[:500]}"
 
-        board, cells = trail.board, trail.board.cells
+        board, cells, checked = trail.board, trail.board.cells, trail.checked
         trail.place = (describe, 0)
         board.reading(trail)
         base = id(describe)  # So that shards which take turns don't write the same number.
         try:
             items = checked_samples(self.fn(shard), "sharded")
             items = map(reader_columns, items) if self.blocks else items
-            if trail.checked:
+            if checked:
                 items = (_digested_tables if self.blocks else digested)(items, trail)
             for row, item in enumerate(items, 1):
                 yield item
                 trail.place = (describe, row)
-                cells[READS] = row + base  # As `board.reading` would, without the call.
-                if board.careful:
-                    board.reading(trail)
+                if checked:
+                    cells[READS] = row + base  # As `board.reading` would, without the call.
+                    if board.careful:
+                        board.reading(trail)
         except Exception as error:
             if self.guard:
                 trail.place = (lambda row: f"{describe(row)}, and so the rest of that shard", trail.place[1])
@@ -269,29 +271,30 @@ def _apart(items: Iterator[T], trail: Trail, copy: Callable[[T], T]) -> Iterator
     Swapping generators' states is slow, so it runs ahead for a while. What it did to the trail is played back with
     each item, so how far it ran never shows.
     """
-    dice, states, copies = trail.dice, None, map(copy, items)
+    dice, states = trail.dice, None
     while True:
         outer, outer_states = (trail.digest, trail.skipped), dice.save()
         skipped: list[tuple[Guard, Failure]] = []
         trail.digest, trail.skipped = 0, skipped
-        pulled, end, ended = [], None, False
+        pulled: list[tuple[T, int, Any, int]] = []
+        end, ended = None, False
         try:
             if states is None:
                 trail.seed_source()
             else:
                 dice.restore(states)
             deadline, room = time.perf_counter() + _PULL_S, 0 if trail.board.careful else _PULL_BYTES
-            look_at, shared = 1, SHARED.objects
-            for number, item in enumerate(copies, 1):
-                pulled.append((item, trail.digest, trail.place, len(skipped)))
-                if SHARED.objects != shared:
-                    break
-                if number == look_at:
-                    size, look_at = item.nbytes if isinstance(item, Table) else size_of(item), 4 * number
-                    if look_at > _PULL_ROWS or size * look_at > room or time.perf_counter() > deadline:
+            shared, wanted = SHARED.objects, 1
+            while wanted <= _PULL_ROWS:
+                for item in islice(items, wanted - len(pulled)):
+                    pulled.append((item := copy(item), trail.digest, trail.place, len(skipped)))
+                    if SHARED.objects != shared:
                         break
-            else:
-                ended = True
+                if SHARED.objects != shared or (ended := len(pulled) < wanted):
+                    break
+                size, wanted = item.nbytes if isinstance(item, Table) else size_of(item), 4 * wanted
+                if size * wanted > room or time.perf_counter() > deadline:
+                    break
             states = dice.save()
         except Exception as error:
             end, ended = error, True

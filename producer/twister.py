@@ -18,7 +18,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from feedline.protocol.errors import FeedlineError
 
 _WORDS = 624
-_NOTHING = bytes(4 * _WORDS - 16)  # The cipher's tag fills the last four words.
+_PAGE = 16  # States for neighbouring positions are made in one call.
+_NOTHING = bytes(4 * _WORDS * _PAGE - 16)  # The cipher's tag fills the last four words.
 _NONCE = struct.Struct("<QQ").pack
 _NORMAL = struct.Struct("id").pack  # Whether NumPy holds the second of a pair of normal draws, and that draw.
 _scramble = AESGCM(bytes(16)).encrypt_into  # Only as a quick source of well-mixed bits.
@@ -59,9 +60,15 @@ def of_python(
     """How to seed, save and restore a `random.Random`."""
     state = _field(generator, _places()[0])
     index, words = state[:4].cast("i"), state[4:]
+    page, page_base, page_number = memoryview(bytearray(len(words) * _PAGE)), -1, -1
+    seeded = [page[at : at + len(words)] for at in range(0, len(page), len(words))]
 
     def seed(base: int, position: int) -> None:
-        _scramble(_NONCE(base, position), _NOTHING, None, words)
+        nonlocal page_base, page_number
+        if position // _PAGE != page_number or base != page_base:
+            page_base, page_number = base, position // _PAGE
+            _scramble(_NONCE(base, page_number), _NOTHING, None, page)
+        words[:] = seeded[position % _PAGE]
         index[0], generator.gauss_next = 0, None
 
     def restore(saved: Any) -> None:
