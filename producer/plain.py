@@ -36,26 +36,29 @@ _LANE = LaneId(0, 0, 0)
 
 def first_epoch(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
     """Its blocks, and then its error if it has one."""
-    for block in _blocks(node, order, cut):
-        error, last = block.error, block.last
-        yield block
-        del block  # So that its memory can hold the next.
-        if error:
-            raise error
-        if last:
-            return
+    maker, blocks = _making(maker_for(node, Board()), order, cut)
+    try:
+        for block in blocks:
+            error, last = block.error, block.last
+            yield block
+            del block  # So that its memory can hold the next.
+            if error:
+                raise error
+            if last:
+                return
+    finally:
+        maker.forget(None)  # After a `break`, generators close their files now.
 
 
-def _blocks(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
-    maker = maker_for(node, Board())
+def _making(maker: Maker, order: Order, cut: Cut) -> tuple[Maker, Iterator[Block]]:
     if isinstance(maker, TaskMaker):
         maker.checked = False
         # Tables are gathered faster than rows. And errors skipped at a lane's end count before the next lane's turn.
         if maker.node.columnar or (maker.guard_numbers and any(phase.parallel > 1 for phase in order.phases)):
-            return local_blocks(maker, Planner(order, cut, Cursor(), NO_PARAMS))
+            return maker, local_blocks(maker, Planner(order, cut, Cursor(), NO_PARAMS))
         maker = _TurnMaker(maker, order)
     maker.packer.local = True
-    return _blocks_of_one_lane(maker, Order((Phase(1, 1),), limit=order.limit), cut)
+    return maker, _blocks_of_one_lane(maker, Order((Phase(1, 1),), limit=order.limit), cut)
 
 
 def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut) -> Iterator[Block]:

@@ -93,6 +93,7 @@ def of_numpy(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
         if type(saved) is dict:
             generator.set_state(saved)
         else:
-            state[:], normal[:] = saved
+            with bits.lock:  # Another thread may be drawing, without the GIL.
+                state[:], normal[:] = saved
 
     return save, restore

@@ -36,6 +36,7 @@ PINNED = [
     (fl.mix([fl.indexed([0]), fl.indexed([1])], [1, 2], size=1000, seed=3), [0, 0, 1, 0, 0, 1]),
     (shards_of(40).filter(lambda _: fl.context().rng.random() < 0.5), [3, 6, 10, 11, 13, 15]),
     (fl.sharded(lambda _: fl.context().rng.integers(100, size=6), 1), [1, 82, 97, 56, 29, 81]),
+    (fl.sharded(lambda _: [random.randrange(100) for _ in range(6)], 1), [13, 24, 85, 29, 66, 30]),
 ]
 
 

@@ -309,6 +309,12 @@ def test_a_source_is_not_read_past_an_object_that_cannot_be_copied():
     assert list(fl.sharded(elements, [text]).map(lambda element: int(element.text))) == list(range(9))
     assert list(fl.sharded(groupby, ["aabccc"]).map(lambda group: "".join(group[1]))) == ["aa", "b", "ccc"]
 
+    def mostly_numbers(text):
+        for element in elements(text):
+            yield element if element.text in "2567" else int(element.text)
+
+    assert list(fl.sharded(mostly_numbers, [text]).map(lambda row: int(getattr(row, "text", row)))) == list(range(9))
+
 
 REFUSALS = {
     "use fl.sharded": lambda: fl.indexed(iter([])),
