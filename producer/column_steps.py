@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import accumulate, chain, count, islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -161,14 +161,15 @@ class BufferShuffle(ColumnStep):
             return waiting >= size
 
         for group, effects in _read_ahead(self.source.tables(task, epoch, trail), trail, enough):
-            pool, waiting, first = concat([held, *group]), 0, held.rows
-            slots = self._slots(key, swaps, max(0, pool.rows - size))
-            leaving, staying = _swapped(slots, min(size, pool.rows))
-            held, swaps = pool.select(staying), swaps + len(slots)
-            for table, effect in zip(group, effects):
+            pool, waiting = concat([held, *group]), 0
+            cuts = [max(0, rows - size) for rows in accumulate((table.rows for table in group), initial=held.rows)]
+            leaving, staying = _swapped(self._slots(key, swaps, cuts[-1]), min(size, pool.rows))
+            left, held, swaps = pool.select(leaving), pool.select(staying), swaps + cuts[-1]
+            del pool, group[:]  # While still in the cache, their memory can serve the next task.
+            for (start, stop), effect in zip(pairwise(cuts), effects):
                 effect.play(trail)
-                trail.place, first = place, first + table.rows
-                yield pool.select(leaving[max(0, first - table.rows - size) : max(0, first - size)])
+                trail.place = place
+                yield left.select(range(start, stop))
         trail.place = place
         yield held.select(self._last_order(key, held.rows))
 
