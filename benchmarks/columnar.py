@@ -231,6 +231,9 @@ def time_iterable(kind: str, path: str, settings: Settings, workers: int) -> dic
 
 def measure(system: str, kind: str, path: Path, seconds: float, workers: int) -> dict[str, Any]:
     """Time one system in a fresh process, and watch its memory from here."""
+    with path.open("rb") as file:  # Some machines drop cached pages that have been idle for seconds.
+        while file.read(1 << 20):
+            pass
     arguments = [kind, f"--seconds={seconds}", f"--workers={workers}", "--child", system, str(path)]
     command = [sys.executable, "-m", "benchmarks.columnar", *arguments]
     with psutil.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parent.parent) as child:
