@@ -14,7 +14,7 @@ from feedline.producer.running import TaskMaker
 from feedline.producer.tasks import Tasks
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.gather import Gather
-from feedline.protocol.limits import CHUNK_S, MAX_CHUNK_ROWS, MIB
+from feedline.protocol.limits import CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB
 from feedline.protocol.order import Extent, LaneId
 from feedline.protocol.plan import Block, Planner, within_chunk
 from feedline.protocol.table import Table
@@ -37,7 +37,10 @@ def local_blocks(maker: Maker, planner: Planner) -> Iterator[Block]:
     chunks: dict[LaneId, list[tuple[Extent, Table]]] = {}
     chunk_rows, made = 1, 0
     while not planner.stopped:
-        block = planner.next_block(planner.steps_in_a_block())
+        # Lanes run out one after another, and a short block after each would cost a call for every lane and column.
+        steps = planner.steps_in_a_block()
+        full = order.plain or planner.knows(min(steps * planner.cut.full, made // 2))
+        block = planner.next_block(steps) if full else None
         if block is None:
             lane, row = planner.blocked_at()
             lanes = min(order.phase_of(lane.task)[0].parallel, order.tasks)
@@ -58,7 +61,9 @@ def local_blocks(maker: Maker, planner: Planner) -> Iterator[Block]:
             if table.rows:
                 planner.row_bytes = table.nbytes / table.rows
                 by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
-                by_bytes = _CHUNK_BYTES / max(1, planner.row_bytes) / min(lanes, 4)
+                by_bytes = (
+                    _CHUNK_BYTES / max(1, planner.row_bytes) / (1 if planner.row_bytes > 8 * KIB else min(lanes, 4))
+                )
                 chunk_rows = int(min(by_time, by_bytes, 8 * max(rows, chunk_rows), MAX_CHUNK_ROWS))
             planner.learn(lane, extent, maker.name(lane))
             chunks.setdefault(lane, []).append((extent, table))

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy import ndarray
 
 from feedline.producer.calls import map_columns, name_of, on_field, reader_columns
 from feedline.producer.context import Context, Dice, context, derive, within
@@ -27,6 +28,7 @@ from feedline.protocol.tree import concat, samples, tabulate
 from feedline.protocol.values import ATOMS, Sample, canonical, kind_of, snapshot
 
 _PACKED_ROWS = 32  # Fewer don't repay the function that a packer writes.
+_PICKED_ROWS = 4096
 _KEPT_DRAWS = 2 * (EPOCHS_AHEAD + 1)  # Enough for two jobs that are far apart.
 
 
@@ -378,17 +380,43 @@ class Grouped(Rows):
     def grain(self) -> int:
         return 1
 
-    def _run(self, position: int, epoch: int) -> Sample:
-        at = np.arange(position * self.shift, min(position * self.shift + self.size, self.source.length))
+    def _run(self, position: int) -> range:
+        return range(position * self.shift, min(position * self.shift + self.size, self.source.length))
+
+    def _stacked(self, position: int, epoch: int) -> Sample:
+        run = self._run(position)
+        at = np.arange(run.start, run.stop)
         if self.collate_fn:
             return self.collate_fn(self.source.listed(at, epoch, snapshot))
         try:
             return next(batches(self.source.tabled(at, epoch), (0, len(at)), self.pad, share=True))
         except RowsDisagree as error:
-            raise Blamed(self.source.origin(int(at[error.row]), epoch)) from error
+            raise Blamed(self.source.origin(run[error.row], epoch)) from error
+
+    def _collated(self, collate: Callable[[list[Sample]], Any], at: Array, epoch: int) -> Iterator[Sample]:
+        """Asks the source for the rows of many runs at once, since each request costs as much as ten tiny rows."""
+        source, step = self.source, max(1, _PICKED_ROWS // self.size)
+        for some in (at[start : start + step] for start in range(0, len(at), step)):
+            wanted = (some[:, None] * self.shift + np.arange(self.size)).ravel()
+            picked, items = source.picks(wanted[wanted < source.length], epoch)
+            for run in map(self._run, some.tolist()):
+                rows: list[Sample] = []
+                try:
+                    for one in islice(picked, len(run)):
+                        sample = one if items is None else items[one]
+                        rows.append(sample.copy() if type(sample) is ndarray else snapshot(sample))
+                except Exception as error:
+                    source._blame(error, run[len(rows)], epoch)
+                yield collate(rows)
 
     def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
-        return (self._run(position, epoch) for position in at.tolist())
+        if (
+            self.collate_fn
+            and self.source.grain == 1
+            and not any(getattr(p, "columnar", 0) for p in self.source.walk())
+        ):
+            return self._collated(self.collate_fn, at, epoch)
+        return (self._stacked(position, epoch) for position in at.tolist())
 
     def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
         flat = self.source.table((at[:, None] * self.shift + np.arange(self.size)).ravel(), epoch, empty)

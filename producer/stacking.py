@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -18,8 +18,9 @@ from numpy import ndarray
 
 from feedline.producer.calls import name_of
 from feedline.producer.node import Blamed, Traits
-from feedline.producer.steps import Placed, Step
+from feedline.producer.steps import Step
 from feedline.producer.tasks import Shards, Trail
+from feedline.protocol.alike import likeness, stack_alike
 from feedline.protocol.batch import RowsDisagree, are_tokens, collate, padded_bytes
 from feedline.protocol.errors import UsageError
 from feedline.protocol.values import Sample, snapshot
@@ -34,13 +35,23 @@ class Stacking(Step):
         return True
 
     @staticmethod
-    def stack(rows: Iterable[Placed], pad: Any) -> Sample:
-        values, places = zip(*rows)
+    def stack(rows: Sequence[Sample], places: Sequence[Any], pad: Any) -> Sample:
         try:
-            return collate(values, pad)
+            return collate(list(rows), pad)
         except RowsDisagree as error:
             describe, number = places[error.row]
             raise Blamed(describe(number)) from error
+
+
+@dataclass(slots=True)
+class _Latest:
+    """A shard's latest rows."""
+
+    rows: deque[Sample]
+    places: deque[Any]
+    lacking: int  # Until its next window.
+    like: Any = None
+    alike: int = 0  # How many of the latest have that likeness.
 
 
 @dataclass(eq=False)
@@ -52,16 +63,19 @@ class Window(Stacking):
         return Traits(f"window({self.size}, shift={self.shift})")
 
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
+        size, shift = self.size, self.shift
         # Shards take turns, so each has its own window. The first item of a place stands for its shard.
-        windows: dict[Any, deque[Placed]] = defaultdict(lambda: deque(maxlen=self.size))
-        seen: dict[Any, int] = defaultdict(int)
+        windows: dict[Any, _Latest] = defaultdict(lambda: _Latest(deque(maxlen=size), deque(maxlen=size), size))
         interleaved = any(isinstance(part, Shards) and part.interleave > 1 for part in self.walk())
         for sample, place in self.placed(task, epoch, trail):
-            shard = interleaved and place[0]
-            windows[shard].append((sample, place))
-            seen[shard] += 1
-            if seen[shard] >= self.size and (seen[shard] - self.size) % self.shift == 0:
-                yield self.stack(windows[shard], None)
+            window, like = windows[interleaved and place[0]], likeness(sample)
+            window.rows.append(sample)
+            window.places.append(place)
+            window.alike = 0 if like is None else window.alike + 1 if like == window.like else 1
+            window.like, window.lacking = like, window.lacking - 1
+            if not window.lacking:
+                window.lacking = shift
+                yield stack_alike(window.rows) if window.alike >= size else self.stack(window.rows, window.places, None)
 
 
 @dataclass(eq=False)
@@ -80,7 +94,8 @@ class Batch(Stacking):
     def samples(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
         rows = self.placed(task, epoch, trail)
         while group := list(islice(rows, self.size)):
-            yield self.collate_fn([sample for sample, _ in group]) if self.collate_fn else self.stack(group, self.pad)
+            values, places = zip(*group)
+            yield self.collate_fn(list(values)) if self.collate_fn else self.stack(values, places, self.pad)
 
 
 @dataclass(eq=False)
@@ -111,7 +126,7 @@ class Bucket(Stacking):
             if dtype is not None and set(map(type, rows)) == {bytes}:
                 return padded_bytes(rows, dtype, self.pad)
             rows = [row[0] if type(row) is tuple else np.frombuffer(row, dtype) for row in rows]
-            return self.stack(zip(rows, held[1::2]), self.pad)
+            return self.stack(rows, held[1::2], self.pad)
 
         for sample in self.source.samples(task, epoch, trail):
             place = trail.place

@@ -135,13 +135,14 @@ class FlatMap(Expanding):
         return Traits(f"flat_map({name_of(self.fn)})", self.fn)
 
     def yielded(self, task: int, epoch: int, trail: Trail) -> Iterator[Sample]:
-        own, crc = context().branch(), 0
+        own, crc, checked = context().branch(), 0, trail.checked
         for sample in self.given(task, epoch, trail):
-            crc = crc32(b"-", crc)
+            crc = checked and crc32(b"-", crc)
             try:
                 for result in _run_in(own, _results(self.fn, sample, "flat_map")):
-                    crc = crc32(b"+", crc)
-                    trail.digest += crc
+                    if checked:
+                        crc = crc32(b"+", crc)
+                        trail.digest += crc
                     yield result
             except Exception as error:
                 trail.excuse(self.guard, error)
@@ -161,7 +162,7 @@ class Apply(Expanding):
             nonlocal crc
             try:
                 for sample in _run_in(outer, self.given(task, epoch, trail)):
-                    crc = crc32(b"-", crc)
+                    crc = trail.checked and crc32(b"-", crc)
                     yield sample
             except Exception as error:
                 failures.append(error)

@@ -141,6 +141,12 @@ class Planner:
         task, row = self._scout.open[0]
         return LaneId(params_id(self.cursor.params), self.cursor.epoch, task), row
 
+    def knows(self, rows: int) -> bool:
+        """Whether the next `rows` rows are known, or else that the epoch ends or fails before them."""
+        scout, stop = self._scout, self._walk.row + rows
+        scout.advance(max(0, stop - scout.row), self._lanes)
+        return scout.row >= stop or scout.ended or scout.failure is not None
+
     def steps_in_a_block(self) -> int:
         step_bytes = max(self.row_bytes * self.cut.batch, 1)
         return max(1, min(round(self.block_bytes / step_bytes), MAX_BLOCK_STEPS, 2**18 // self.cut.full))

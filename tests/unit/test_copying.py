@@ -1,10 +1,14 @@
 """The quick ways that rows are copied give what the plain ways give."""
 
+from itertools import islice
+
+import ml_dtypes
 import numpy as np
 import pytest
 
 import feedline as fl
 from feedline.producer.packer import Packer
+from feedline.protocol.batch import collate
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.chunk import Layout, NoRoom, Slot, read_chunk
 from feedline.protocol.gather import Gather
@@ -128,3 +132,43 @@ def test_free_bytes_are_found_among_many_holes():
     for offset, size in taken.items():
         space.give(offset, size)
     assert space.free == [(0, 2**20)]
+
+
+WINDOW_ROWS = {
+    "arrays": lambda n: np.full((2, 3), n, "f2"),
+    "empty arrays": lambda n: np.zeros((0, 2)),
+    "dates": lambda n: np.array([n], "M8[s]"),
+    "bfloat16": lambda n: np.full(2, n, ml_dtypes.bfloat16),
+    "no axes": lambda n: np.array(n),
+    "nested": lambda n: {"seen": (np.full(2, n), np.float32(n)), "reward": n / 2, "done": n % 2 == 0, "step": n},
+    "keys that move": lambda n: {"a": n, "b": -n} if n % 9 else {"b": -n, "a": n},
+    "a type that changes": lambda n: (n if n % 9 else n / 2, np.full(2, n, "i2" if n % 7 else "i4")),
+    "other byte orders": lambda n: np.full(2, n, ">i4" if n > 9 else "<i4"),
+    "text": lambda n: (n, str(n)),
+}
+
+
+@pytest.mark.parametrize("rows", WINDOW_ROWS)
+@pytest.mark.parametrize("shift", [1, 2, 5])
+def test_a_generators_windows_are_its_rows_stacked(rows, shift):
+    made = list(map(WINDOW_ROWS[rows], range(20)))
+    expected = fl.indexed([collate(made[start : start + 3]) for start in range(0, 18, shift)])
+    assert repr(list(fl.sharded(iter, [made]).window(3, shift))) == repr(list(expected))
+
+
+def test_a_collate_fn_gets_copies_and_its_error_names_the_row():
+    class Reusing:
+        buffer = np.zeros(1)
+
+        def __len__(self):
+            return 5000
+
+        def __getitem__(self, index):
+            self.buffer[0] = 1 / (4990 - index)
+            return self.buffer
+
+    batches = iter(fl.indexed(Reusing()).batch(7, collate_fn=np.concatenate))
+    assert np.array_equal(np.concatenate(list(islice(batches, 712))), 1 / (4990 - np.arange(4984)))
+    with pytest.raises(fl.RemoteError, match="ZeroDivisionError") as caught:
+        next(batches)
+    assert caught.value.origin == "row 4990 of Reusing"
