@@ -30,7 +30,7 @@ from feedline.protocol.table import Table
 from feedline.protocol.tree import concat
 from feedline.protocol.values import Sample
 
-_BLOCK_BYTES, _BLOCK_ROWS = 6 * MIB, 4096  # It is still in the cache when it is cut.
+_BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096  # It is still in the cache when it is cut.
 _LANE = LaneId(0, 0, 0)
 
 

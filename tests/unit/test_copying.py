@@ -1,6 +1,7 @@
 """The quick ways that rows are copied give what the plain ways give."""
 
 from itertools import islice
+from pprint import pformat
 
 import ml_dtypes
 import numpy as np
@@ -153,7 +154,7 @@ WINDOW_ROWS = {
 def test_a_generators_windows_are_its_rows_stacked(rows, shift):
     made = list(map(WINDOW_ROWS[rows], range(20)))
     expected = fl.indexed([collate(made[start : start + 3]) for start in range(0, 18, shift)])
-    assert repr(list(fl.sharded(iter, [made]).window(3, shift))) == repr(list(expected))
+    assert pformat(list(fl.sharded(iter, [made]).window(3, shift))) == pformat(list(expected))
 
 
 def test_a_collate_fn_gets_copies_and_its_error_names_the_row():
