@@ -184,5 +184,5 @@ def _mapped_strings(start: str, kind: Any, rows: int) -> Any:
     if os.path.exists(path := f"{start}.missing"):  # It ends with the last batch that had one.
         missing = np.frombuffer(mapped(path), bool)
         present = pa.py_buffer(np.packbits(np.append(~missing, np.ones(rows - len(missing), bool)), bitorder="little"))
-        nulls = np.count_nonzero(missing)
+        nulls = int(np.count_nonzero(missing))
     return pa.Array.from_buffers(kind, rows, [present, mapped(f"{start}.offsets"), mapped(f"{start}.strings")], nulls)
