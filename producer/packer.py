@@ -34,9 +34,8 @@ def fill(samples, items):
     try:
         for v0 in samples:
             {body}
-            row += 1
     finally:
-        filled[0] = row
+        filled[0] = {rows}
 """
 
 
@@ -103,10 +102,15 @@ class _Filler:
         self._stores: list[str] = []
         self._spills: list[Callable[[], None]] = []  # After each run.
         self._stages = 0
+        self._adds: dict[str, str] = {}  # To lists. They come last, since they can't fail.
+        self._in_place = False
         self._paths: list[Path] = [()]
         self._dense: set[int] = set()
         self._begin = self._field(0, first)
-        exec(_compiled("\n            ".join(self._checks + self._stores)), self._names)
+        # Counting costs a tiny row a twentieth of its time, and a list of labels has the count anyway.
+        lines = [*self._checks, *self._stores, *(f"{add}({value})" for add, value in self._adds.items())]
+        rows = f"len({list(self._adds)[-1]}.__self__)" if self._adds and not self._in_place else "row"
+        exec(_compiled("\n            ".join(lines + ["row += 1"] * (rows == "row")), rows), self._names)
         self._fill = self._names.pop("fill")
 
     def begin(self, rows: int, empty: Allocator) -> None:
@@ -158,7 +162,7 @@ class _Filler:
             ]
         else:
             self._checks.append(f"v{n} = canonical(v{n}, path{n})")
-        self._stores.append(f"add{n}(v{n})")
+        self._adds[f"add{n}"] = f"v{n}"
 
         def begin(rows: int, empty: Allocator) -> _Finish:
             values: list[Sample] = []
@@ -224,7 +228,7 @@ class _Filler:
         self._names[f"dtype{n}"] = value.dtype
         self._checks.append(f"if v{n}.ndim or v{n}.dtype is not dtype{n}: return {n}, v0")
         self._checks.append(f"a{n} = v{n}.item()")
-        self._stores.append(f"add{n}(a{n})")
+        self._adds[f"add{n}"] = f"a{n}"
         self._dense.add(n)
 
         def begin(rows: int, empty: Allocator) -> _Finish:
@@ -241,6 +245,7 @@ class _Filler:
         stage = self._stage(n, a, first, "{}") if first.nbytes < _IN_PLACE_BYTES else None
         if stage is None:
             self._stores.append(f"{name}[row] = {a}")
+            self._in_place = True
 
         def begin(rows: int, empty: Allocator) -> _Finish:
             column = self._names[name] = empty((rows, *shape), dtype)
@@ -292,5 +297,5 @@ class _Filler:
 
 
 @lru_cache(maxsize=64)
-def _compiled(body: str) -> CodeType:
-    return compile(_FUNCTION.format(body=body), __file__, "exec")
+def _compiled(body: str, rows: str) -> CodeType:
+    return compile(_FUNCTION.format(body=body, rows=rows), __file__, "exec")

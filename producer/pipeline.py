@@ -17,9 +17,10 @@ from feedline.producer import checks, rewrite, stacking, steps
 from feedline.producer.column_steps import MapColumns
 from feedline.producer.describe import Description, describe
 from feedline.producer.fingerprint import fingerprint
+from feedline.producer.grouped import Grouped
 from feedline.producer.live import is_endless
 from feedline.producer.plain import first_epoch
-from feedline.producer.rows import ColumnMapped, Grouped, Items, Mapped, Rows, Sliced
+from feedline.producer.rows import ColumnMapped, Items, Mapped, Rows, Sliced
 from feedline.producer.tasks import Guard, Tasks
 from feedline.protocol.batch import RowsDisagree
 from feedline.protocol.cut import Cut

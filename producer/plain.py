@@ -8,27 +8,23 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 
 from feedline.producer.board import Board
-from feedline.producer.context import NOW, Context, within
 from feedline.producer.local import ONE_AT_A_TIME, local_blocks, maker_for
-from feedline.producer.maker import Maker, Request, failure_from
+from feedline.producer.maker import Maker, Request
 from feedline.producer.rows import Rows
 from feedline.producer.running import TaskMaker
-from feedline.producer.steps import in_turns
 from feedline.producer.tasks import Tasks
+from feedline.producer.turns import TurnMaker
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.cut import Cut
 from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MIB
-from feedline.protocol.order import NO_PARAMS, Cursor, Extent, LaneId, Order, Phase, Skip, Walk
+from feedline.protocol.order import NO_PARAMS, Cursor, LaneId, Order, Phase, Skip, Walk
 from feedline.protocol.plan import Block, Planner
 from feedline.protocol.table import Table
 from feedline.protocol.tree import concat
-from feedline.protocol.values import Sample
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096  # It is still in the cache when it is cut.
 _LANE = LaneId(0, 0, 0)
@@ -56,7 +52,7 @@ def _making(maker: Maker, order: Order, cut: Cut) -> tuple[Maker, Iterator[Block
         # Tables are gathered faster than rows. And errors skipped at a lane's end count before the next lane's turn.
         if maker.node.columnar or (maker.guard_numbers and any(phase.parallel > 1 for phase in order.phases)):
             return maker, local_blocks(maker, Planner(order, cut, Cursor(), NO_PARAMS))
-        maker = _TurnMaker(maker, order)
+        maker = TurnMaker(maker, order)
     maker.packer.local = True
     return maker, _blocks_of_one_lane(maker, Order((Phase(1, 1),), limit=order.limit), cut)
 
@@ -98,66 +94,3 @@ def _own(table: Table, rows: int, asked: int) -> Table:
     table = table if rows == table.rows else table.select(range(rows))
     writable = all(column.flags.writeable for column in table.columns if isinstance(column, np.ndarray))
     return table if writable and (rows == asked or table.nbytes > 256 * KIB) else table.copy()
-
-
-class _TurnMaker(Maker):
-    """Gives all tasks' rows as one lane. Each task has the random numbers that it would have in a worker."""
-
-    def __init__(self, tasks: TaskMaker, order: Order) -> None:
-        super().__init__(tasks.node, tasks.board)
-        self._tasks, self._order = tasks, order
-        self.forget(None)
-
-    def forget(self, lane: LaneId | None, row: int | None = None) -> None:
-        self._tasks.dice = self.dice
-        self._row, self._ended = 0, False
-        self._skips: list[Skip] = []
-        self._skipped: list[Any] = []  # Shared by all trails.
-        # Of the task whose turn it is.
-        self._trail, self._context, self._states = self._tasks.trail(_LANE), Context(), [self.dice.save()]
-        self._samples = self._all_rows()
-
-    def _make(self, request: Request) -> tuple[Extent, Table]:
-        with within(self._context):
-            self.dice.restore(self._states[0])
-            if self._row < request.start:  # It was started again.
-                self._row, self._skips = sum(1 for _ in islice(self._samples, request.start)), []
-            table, error = self.pack(self._samples, request)
-            self._states[0] = self.dice.save()
-            failure = None if error is None else failure_from(error, self._trail.origin)
-        self._row += table.rows
-        self._note_skips(self._row)
-        skips, self._skips = tuple(self._skips), []
-        return Extent(request.start, self._row, self._ended and not error, failure, skips=skips), table
-
-    def _note_skips(self, row: int) -> None:
-        if self._skipped:
-            self._skips += self._tasks.skips(self._skipped, row, len(self._skips))
-
-    def _all_rows(self) -> Iterator[Sample]:
-        rows = in_turns(self._order.phases, self._order.turn, self._turns_of)
-        return chain(self._noting_skips(rows) if self._tasks.guard_numbers else rows, self._end())
-
-    def _end(self) -> Iterator[Sample]:
-        self._ended = True
-        yield from ()
-
-    def _noting_skips(self, samples: Iterator[Sample]) -> Iterator[Sample]:
-        for row, sample in enumerate(samples):
-            if self._skipped:
-                self._note_skips(row)
-            yield sample
-
-    def _turns_of(self, task: int) -> Iterator[Iterator[Sample]]:
-        dice, trail, context, states = self.dice, self._tasks.trail(LaneId(0, 0, task)), Context(), [list[Any]()]
-        trail.skipped, samples = self._skipped, None
-        while True:
-            self._states[0] = dice.save()
-            self._trail, self._context, self._states = trail, context, states
-            NOW.context = context
-            if samples is None:
-                dice.seeder(trail.key)(0)
-                samples = self._tasks.node.samples(task, 0, trail)
-            else:
-                dice.restore(states[0])
-            yield samples

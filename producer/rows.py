@@ -6,11 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy import ndarray
 
 from feedline.producer.calls import map_columns, name_of, on_field, reader_columns
 from feedline.producer.context import Context, Dice, context, derive, within
@@ -19,16 +18,14 @@ from feedline.producer.packer import Packer
 from feedline.producer.permutation import permute
 from feedline.producer.reach import kept_generators
 from feedline.producer.reader import Reader
-from feedline.protocol.batch import RowsDisagree, batches
 from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import Mismatch, ShapeError, UsageError
 from feedline.protocol.limits import EPOCHS_AHEAD
-from feedline.protocol.table import Allocator, Ragged, Table
+from feedline.protocol.table import Allocator, Table
 from feedline.protocol.tree import concat, samples, tabulate
 from feedline.protocol.values import ATOMS, Sample, canonical, kind_of, snapshot
 
 _PACKED_ROWS = 32  # Fewer don't repay the function that a packer writes.
-_PICKED_ROWS = 4096
 _KEPT_DRAWS = 2 * (EPOCHS_AHEAD + 1)  # Enough for two jobs that are far apart.
 
 
@@ -84,7 +81,7 @@ class Rows(Node):
             for sample in self.samples(at, epoch):
                 rows.append(keep(sample))
         except Exception as error:
-            self._blame(error, int(at[len(rows)]), epoch)
+            self.blame(error, int(at[len(rows)]), epoch)
         return rows
 
     def tabled(self, at: Array, epoch: int) -> Table:
@@ -94,14 +91,14 @@ class Rows(Node):
             return tabulate(self.listed(at, epoch))
         table, error = Packer().pack(self.lazily(at, epoch), len(at), sys.maxsize)
         if error:
-            self._blame(error, int(at[table.rows]), epoch)
+            self.blame(error, int(at[table.rows]), epoch)
         return table
 
     def lazily(self, at: Array, epoch: int) -> Iterator[Sample]:
         """Like `samples`, but it raises only when the first is asked for."""
         return chain.from_iterable(map(self.samples, [at], [epoch]))
 
-    def _blame(self, error: Exception, position: int, epoch: int) -> NoReturn:
+    def blame(self, error: Exception, position: int, epoch: int) -> NoReturn:
         if isinstance(error, Blamed):
             raise error
         raise Blamed(self.origin(position, epoch)) from error
@@ -348,83 +345,3 @@ class ColumnMapped(Rows):
 
     def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
         return concat(list(self._tables(at, epoch)))
-
-
-@dataclass(eq=False)
-class Grouped(Rows):
-    """Each row is a run of its input's rows, stacked: a window, or a whole batch."""
-
-    size: int
-    shift: int
-    partial: bool = False  # Whether the last run may be short.
-    pad: Any = None
-    collate_fn: Callable[[list[Sample]], Any] | None = None
-
-    def traits(self) -> Traits:
-        label = f"batch({self.size})" if self.partial else f"window({self.size}, shift={self.shift})"
-        return Traits(label, code=(self.pad, self.collate_fn))
-
-    @cached_property
-    def length(self) -> int:
-        return max(0, (self.source.length - (1 if self.partial else self.size)) // self.shift + 1)
-
-    @cached_property
-    def columnar(self) -> bool:
-        return self.source.columnar and self.source.grain == 1 and not self.partial
-
-    @cached_property
-    def fresh(self) -> bool:
-        return self.collate_fn is None
-
-    @cached_property
-    def grain(self) -> int:
-        return 1
-
-    def _run(self, position: int) -> range:
-        return range(position * self.shift, min(position * self.shift + self.size, self.source.length))
-
-    def _stacked(self, position: int, epoch: int) -> Sample:
-        run = self._run(position)
-        at = np.arange(run.start, run.stop)
-        if self.collate_fn:
-            return self.collate_fn(self.source.listed(at, epoch, snapshot))
-        try:
-            return next(batches(self.source.tabled(at, epoch), (0, len(at)), self.pad, share=True))
-        except RowsDisagree as error:
-            raise Blamed(self.source.origin(run[error.row], epoch)) from error
-
-    def _collated(self, collate: Callable[[list[Sample]], Any], at: Array, epoch: int) -> Iterator[Sample]:
-        """Asks the source for the rows of many runs at once, since each request costs as much as ten tiny rows."""
-        source, step = self.source, max(1, _PICKED_ROWS // self.size)
-        for some in (at[start : start + step] for start in range(0, len(at), step)):
-            wanted = (some[:, None] * self.shift + np.arange(self.size)).ravel()
-            picked, items = source.picks(wanted[wanted < source.length], epoch)
-            for run in map(self._run, some.tolist()):
-                rows: list[Sample] = []
-                try:
-                    for one in islice(picked, len(run)):
-                        sample = one if items is None else items[one]
-                        rows.append(sample.copy() if type(sample) is ndarray else snapshot(sample))
-                except Exception as error:
-                    source._blame(error, run[len(rows)], epoch)
-                yield collate(rows)
-
-    def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
-        if (
-            self.collate_fn
-            and self.source.grain == 1
-            and not any(getattr(p, "columnar", 0) for p in self.source.walk())
-        ):
-            return self._collated(self.collate_fn, at, epoch)
-        return (self._stacked(position, epoch) for position in at.tolist())
-
-    def table(self, at: Array, epoch: int, empty: Allocator = np.empty) -> Table:
-        flat = self.source.table((at[:, None] * self.shift + np.arange(self.size)).ravel(), epoch, empty)
-        dense = [column for column in flat.columns if not isinstance(column, Ragged)]
-        if len(dense) < len(flat.columns) or set(flat.form.leaves()) != {"array"}:
-            return tabulate(self.listed(at, epoch))
-        return Table(flat.form, [c.reshape(len(at), self.size, *c.shape[1:]) for c in dense], len(at))
-
-    def origin(self, position: int, epoch: int) -> str:
-        kind = "batch" if self.partial else "window"
-        return f"the {kind} that begins with {self.source.origin(position * self.shift, epoch)}"

@@ -25,7 +25,7 @@ _HERE = os.path.dirname(__file__)
 # A frame in one of these is between steps: a user's function further out is only waiting for its input.
 _BETWEEN_STEPS = {
     os.path.join(_HERE, f"{name}.py")
-    for name in ("calls", "column_steps", "joined", "live", "rows", "stacking", "steps", "tasks")
+    for name in ("calls", "column_steps", "grouped", "joined", "live", "rows", "stacking", "steps", "tasks")
 }
 
 

@@ -127,3 +127,8 @@ first, again = (list(fl.sharded(shard, 3)) for _ in range(2))
 assert first == again and len(set(map(int, first))) == 120
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_data_set_of_nothing_but_errors_is_not_read_to_its_end():
+    with pytest.raises(fl.RemoteError, match=r"than skip_errors\(600\) allows. ZeroDivisionError"):
+        next(iter(fl.indexed(range(10**12)).map(lambda row: row / 0).skip_errors(600)))
