@@ -256,7 +256,7 @@ def strings(kind: str, column: Ragged, start: int, stop: int) -> list[Any]:
             texts: list[str] = as_arrow(pa.large_string(), column.data, offsets).to_numpy(zero_copy_only=False).tolist()
             return texts
     joined = BytesIO(column.data[offsets[0] : offsets[-1]].tobytes())
-    blobs = list(map(joined.read, column.shapes[start:stop, 0].tolist()))
+    blobs = list(map(joined.read, np.diff(offsets).tolist()))
     return _texts(blobs) if kind == "str" else blobs
 
 

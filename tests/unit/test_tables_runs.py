@@ -41,3 +41,7 @@ def test_strings_come_back_as_they_were(odd):
 def test_a_character_cut_between_rows_is_refused():
     with pytest.raises(ProtocolError, match="damaged string"):
         strings("str", Ragged.of_blobs([b"\xc3", b"\xa9"] * 100), 0, 200)
+
+
+def test_a_dense_column_of_single_bytes_gives_strings():
+    assert strings("bytes", Ragged.of(np.frombuffer(b"abc", np.uint8)), 1, 3) == [b"b", b"c"]
