@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.protocol.dtypes import Array
 
-ARROW_ROWS = 64  # Fewer don't repay a call to Arrow.
+_ARROW_ROWS = 64  # Fewer don't repay a call to Arrow.
 _FEW_RUNS = 256  # Fewer don't repay the calls for each class of sizes.
 _LONG_RUN_BYTES = 2048  # From here on, a second copy costs more than a Python call.
 
@@ -19,10 +19,11 @@ def at_each_byte(data: Any, dtype: str) -> Array:
     return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=1)
 
 
-def loaded_arrow() -> Any:
-    """pyarrow, or None. It moves and decodes strings three times as fast, but isn't worth loading for that alone."""
+def arrow_for(data: Array, rows: int) -> Any:
+    """pyarrow, if it suits these rows and is loaded. It is three times as fast, but isn't worth loading for that."""
     pa = sys.modules.get("pyarrow")
-    return pa if hasattr(pa, "Array") else None  # Another thread may be in the middle of loading it.
+    loaded = hasattr(pa, "Array")  # Another thread may be in the middle of that.
+    return pa if loaded and rows >= _ARROW_ROWS and data.dtype == np.uint8 and data.flags.c_contiguous else None
 
 
 def as_arrow(kind: Any, data: Array, offsets: Array) -> Any:
@@ -33,7 +34,7 @@ def as_arrow(kind: Any, data: Array, offsets: Array) -> Any:
 
 def joined_rows(data: Array, offsets: Array, rows: Array) -> Array:
     """`data[offsets[row] : offsets[row + 1]]` for each of at least one row."""
-    if len(rows) >= ARROW_ROWS and data.dtype == np.uint8 and data.flags.c_contiguous and (pa := loaded_arrow()):
+    if pa := arrow_for(data, len(rows)):
         _, ends, joined = as_arrow(pa.large_binary(), data, offsets).take(rows).buffers()
         return np.frombuffer(joined, np.uint8, np.frombuffer(ends, np.int64)[len(rows)])
     starts, stops = offsets.take(rows), offsets.take(rows + 1)

@@ -14,7 +14,7 @@ import numpy as np
 from feedline.protocol import oddities
 from feedline.protocol.dtypes import Array
 from feedline.protocol.errors import ProtocolError, ShapeError, UsageError
-from feedline.protocol.runs import ARROW_ROWS, as_arrow, loaded_arrow
+from feedline.protocol.runs import arrow_for, as_arrow
 from feedline.protocol.table import (
     CONTAINERS,
     LARGE_BLOB_BYTES,
@@ -251,7 +251,7 @@ def strings(kind: str, column: Ragged, start: int, stop: int) -> list[Any]:
     if offsets[-1] - offsets[0] > LARGE_BLOB_BYTES * (stop - start):
         blobs = list(map(_blob, column.select(range(start, stop)).flat_rows()))
         return _texts(blobs) if kind == "str" else blobs
-    if kind == "str" and stop - start >= ARROW_ROWS and (pa := loaded_arrow()):
+    if kind == "str" and (pa := arrow_for(column.data, stop - start)):
         with suppress(pa.ArrowException):  # It refuses lone surrogates.
             texts: list[str] = as_arrow(pa.large_string(), column.data, offsets).to_numpy(zero_copy_only=False).tolist()
             return texts
