@@ -31,8 +31,9 @@ class Demand:
         queue: list[tuple[float, int, Reader]] = []
         for stream in streams:
             if stream.hungry and now >= stream.settles_at and any(_takes(p, stream, now, 2) for p in stream.producers):
+                least_s = self._served_s - 8 * CHUNK_S * sizing.stretch(stream)
                 for reader in stream.hungry:
-                    reader.served_s = max(reader.served_s, self._served_s - 8 * CHUNK_S * sizing.stretch(stream))
+                    reader.served_s = max(reader.served_s, least_s)
                     queue.append((reader.served_s, len(queue), reader))
         heapq.heapify(queue)
         while queue:
@@ -104,19 +105,20 @@ class Demand:
         # Jobs that read together are charged together, and so count as one. But in a full arena, a chunk will be gone
         # before those who only prefetch it get there.
         full = urgent and producer.used_bytes - producer.spare_bytes + size > producer.hello.arena_bytes
+        cost_s = row_s * (stop - row) or CHUNK_S
         for sharer in entry.wanted_by:
             if not full or entry.is_needed_by(sharer.reader):
-                sharer.reader.served_s += (row_s * (stop - row) or CHUNK_S) / sharer.reader.weight
+                sharer.reader.served_s += cost_s / sharer.reader.weight
         return True
 
 
 def _by_urgency(reader: Reader) -> Iterable[Range]:
     """Lanes that take turns are read at one pace, so the one with the fewest rows in hand runs out first."""
     assert reader.stream
-    if sizing.open_lanes(reader.stream) == 1:
+    if reader.stream.open_lanes == 1:
         return reader.ranges.values()
-    lacking = [wish for wish in reader.ranges.values() if wish.covered < wish.stop and wish.first_gap() is not None]
-    return sorted(lacking, key=lambda wish: (wish.lane.id.epoch, wish.covered - wish.start))
+    reader.lacking = {wish: None for wish in reader.lacking if wish.first_gap() is not None}
+    return sorted(reader.lacking, key=lambda wish: (wish.lane.id.epoch, wish.covered - wish.start, wish.place))
 
 
 def free_slots(producer: Producer, stretch: int = 1) -> bool:
@@ -146,7 +148,8 @@ def _earliest_nearby(lane: Lane, row: int) -> int:
 def _candidates(lane: Lane, suspended: int | None, now: float) -> list[Producer]:
     """Producers that could take the lease, best first. A faster one frees its slots sooner, and so gets more."""
     stream = lane.stream
-    free = [producer for producer in stream.producers if _takes(producer, stream, now)]
+    able = stream.producers if suspended is None else [p for p in stream.producers if _movable(lane, suspended, p)]
+    free = [producer for producer in able if _takes(producer, stream, now)]
     if stream.info.order.plain:
         return sorted(free, key=lambda producer: len(producer.leases) / producer.hello.workers)
     slowest = max(producer.streams[stream].row_s for producer in stream.producers) or 1.0
@@ -159,7 +162,7 @@ def _candidates(lane: Lane, suspended: int | None, now: float) -> list[Producer]
     if suspended is None:
         return free
     owner = lane.generators[suspended]
-    idle = [other for other in free if 2 * load(other) <= load(owner, 0) and _movable(lane, suspended, other)]
+    idle = [other for other in free if 2 * load(other) <= load(owner, 0)]
     # The owner gets more slots, since a lease that waits for one worker's generator does nothing for the others.
     return idle + [owner] * _takes(owner, stream, now, 2)
 

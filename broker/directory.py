@@ -6,6 +6,8 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Raw
 
@@ -21,6 +23,7 @@ from feedline.protocol.stream import StreamInfo
 _DEAR_S_PER_BYTE = 10e-9
 _CHEAP_SPARE_BYTES = 4 * MIB
 _MARKS_KEPT = 256
+_reach = attrgetter("reach")
 
 
 @dataclass(eq=False)
@@ -44,6 +47,10 @@ class Stream:
     rows_read: float = 0.0
     last_failure: Failure | None = None
 
+    @cached_property
+    def open_lanes(self) -> int:
+        return max([1, *(min(phase.tasks, phase.parallel) for phase in self.info.order.phases)])
+
     def lane(self, lane_id: LaneId) -> Lane:
         lane = self.lanes.get(lane_id)
         if lane is None:
@@ -58,7 +65,10 @@ class Stream:
                 continue
             if cursor.epoch < lane.epoch:
                 return True
-            if params_id(cursor.params) == lane.params and (
+            if not self.info.order.plain and (wish := reader.ranges.get(lane)):  # Quicker than searching the cursor.
+                if wish.start < reach:
+                    return True
+            elif params_id(cursor.params) == lane.params and (
                 cursor.row < reach
                 if self.info.order.plain
                 else lane.task >= cursor.next_task or any(t == lane.task and row < reach for t, row, _ in cursor.open)
@@ -132,21 +142,22 @@ class Entry:
             self.lane.link(self)
         for wish in list(self.wanted_by):
             if wish.start < self.reach:
-                self.offer_to(wish.reader)
+                self.offer_to(wish)
             else:
-                del wish.entries[self], self.wanted_by[wish]
+                del self.wanted_by[wish]
         if shrunk or not self.lane.stream.info.order.plain:
             self.lane.reopen(self.start)
         if not self.wanted_by:
             self.release(now)
 
-    def offer_to(self, reader: Reader) -> None:
+    def offer_to(self, wish: Range) -> None:
         if self.offer is None or self.chunk is None:
             return
-        lane, hello = self.lane, reader.hello
-        if self.chunk.extent.marks and hello.ranks > 1:
-            lane.users[hello.reader] = None
-            if lane.making_by_job.setdefault(_job_of(reader), lane.making) != lane.making:
+        lane, reader = self.lane, wish.reader
+        if wish.making != lane.making and self.chunk.extent.marks and reader.hello.ranks > 1:
+            lane.users[reader.hello.reader] = None
+            wish.making = lane.making_by_job.setdefault(_job_of(reader), lane.making)
+            if wish.making != lane.making:
                 reader.peer.send(Refused("mismatch", str(unrepeatable(lane.id, self.chunk.name))))
         reader.peer.send(self.offer)
 
@@ -189,9 +200,7 @@ class Entry:
             if self.chunk.place:
                 producer.peer.send(Drop(self.chunk.place.stamp))
                 producer.cramped = False
-        for wish in self.wanted_by:
-            del wish.entries[self]
-            if self.chunk:
+            for wish in self.wanted_by:
                 wish.reader.peer.send(Gone(lane.id, self.start))
         if self.wanted_by or self.chunk is None:
             lane.reopen(self.start)
@@ -218,24 +227,29 @@ class Range:
     lane: Lane
     start: int = 0
     stop: int = 0
+    place: int = 0  # Among its reader's, most urgent first.
     covered: int = 0  # Its rows before this are leased or held.
-    entries: dict[Entry, None] = field(default_factory=dict)
+    making: int | None = None  # Of the lane, that its job is known to read.
 
     def move(self, start: int, stop: int, now: float) -> None:
-        self.covered = max(start, self.covered) if start >= self.start else start
+        """Only the chunks at either edge can enter or leave. This runs for every range of every Want."""
+        old_start, old_stop, entries, starts = self.start, self.stop, self.lane.entries, self.lane.starts
         self.start, self.stop = start, stop
-        before, self.entries = self.entries, dict.fromkeys(self.lane.overlapping(start, stop))
-        for entry in self.entries:
-            if entry not in before:
-                entry.wanted_by[self] = None
-                entry.unspare()
-                entry.offer_to(self.reader)
-        for entry in before:
-            if entry not in self.entries:
-                del entry.wanted_by[self]
-                if not entry.wanted_by:
-                    entry.release(now)
-                    self.covered = self.covered if entry.start < start else min(self.covered, max(start, entry.start))
+        if not (old_start <= start <= self.covered < old_stop and self.covered < stop):  # Else it has no new gap.
+            self.covered = start if start < old_start else min(max(start, self.covered), stop)
+            self.reader.lacking[self] = None
+        old_first, first = bisect_right(entries, old_start, key=_reach), bisect_right(entries, start, key=_reach)
+        old_end, end = bisect_left(starts, old_stop), bisect_left(starts, stop)
+        if first == old_first and end == old_end:
+            return
+        for entry in entries[first : min(end, old_first)] + entries[max(first, old_end) : end]:
+            entry.wanted_by[self] = None
+            entry.unspare()
+            entry.offer_to(self)
+        for entry in entries[old_first : min(old_end, first)] + entries[max(old_first, end) : old_end]:
+            del entry.wanted_by[self]
+            if not entry.wanted_by:
+                entry.release(now)
 
     def first_gap(self) -> int | None:
         """The first of its rows that could be leased now."""
@@ -270,7 +284,7 @@ class Lane:
         return self.entries[index] if index >= 0 and row < self.entries[index].reach else None
 
     def overlapping(self, start: int, stop: int) -> list[Entry]:
-        first = bisect_right(self.starts, start) - (self.at(start) is not None)
+        first = bisect_right(self.entries, start, key=_reach)
         return self.entries[first : bisect_left(self.starts, stop)] if start < stop else []
 
     def next_start(self, row: int) -> int | None:
@@ -287,13 +301,14 @@ class Lane:
     def link(self, entry: Entry) -> None:
         for wish in self.ranges:
             if wish.start < entry.reach and entry.start < wish.stop:
-                wish.entries[entry] = entry.wanted_by[wish] = None
+                entry.wanted_by[wish] = None
 
     def reopen(self, row: int) -> None:
         """Rows from here on may need a lease."""
         for wish in self.ranges:
-            wish.covered = min(wish.covered, max(row, wish.start))
-            self.stream.hungry[wish.reader] = None
+            if row < wish.covered:
+                wish.covered = max(row, wish.start)
+            wish.reader.lacking[wish] = self.stream.hungry[wish.reader] = None
 
     def suspend(self, row: int, producer: Producer) -> None:
         self.resume(row)

@@ -38,15 +38,12 @@ class Pace:
 
     seconds: float = 0.0
     rows: float = 0.0
+    row_s: float = 0.0
     most_rows: int = 0  # In one chunk so far.
 
     def add(self, rows: int, seconds: float) -> None:
         self.rows, self.seconds = 0.75 * self.rows + rows, 0.75 * self.seconds + seconds
-        self.most_rows = max(self.most_rows, rows)
-
-    @property
-    def row_s(self) -> float:
-        return self.seconds / self.rows if self.rows else 0.0
+        self.row_s, self.most_rows = self.seconds / self.rows, max(self.most_rows, rows)
 
 
 @dataclass(eq=False)
@@ -81,6 +78,7 @@ class Reader:
     begun_epoch: int | None = None  # Where its trainer is.
     params: dict[int, str] = field(default_factory=dict)
     ranges: dict[LaneId, Range] = field(default_factory=dict)  # Most urgent first.
+    lacking: dict[Range, None] = field(default_factory=dict)  # Those of them that may have a gap.
     need: tuple[LaneId, int] | None = None
     served_s: float = 0.0  # Work done for it, over its weight: the reader with the least goes next.
     weight: int = 1

@@ -27,10 +27,6 @@ _CHUNKS_AHEAD = 2.5  # For each worker,
 _MOST_REACH = 6.0  # or up to this many times that, while they are no more bytes than full chunks.
 
 
-def open_lanes(stream: Stream) -> int:
-    return max([1, *(min(phase.tasks, phase.parallel) for phase in stream.info.order.phases)])
-
-
 def job_share_bytes(producer: Producer) -> float:
     """What one job may have fetched ahead. Half the arena is left for chunks that laggards will want."""
     return producer.hello.arena_bytes / (2 * max(1.0, sum(stream.jobs for stream in producer.streams)))
@@ -43,16 +39,17 @@ def stretch(stream: Stream) -> float:
 
 def chunk_bytes(stream: Stream, producer: Producer) -> int:
     """Small enough that each worker, and each open lane, has room for two."""
-    lanes_here = open_lanes(stream) / len(stream.producers)
+    lanes_here = stream.open_lanes / len(stream.producers)
     users = max(producer.hello.workers, lanes_here)
-    room = job_share_bytes(producer) * min(stretch(stream), max(1.0, stream.jobs))  # In a fleet no job has all workers.
-    most = CHUNK_BYTES / max(1.0, lanes_here) ** 0.5  # Each lane holds one, so smaller chunks save much memory.
+    fleet = min(stretch(stream), max(1.0, stream.jobs))  # In a fleet no job has all workers.
+    room = job_share_bytes(producer) * fleet
+    most = CHUNK_BYTES * (fleet / max(1.0, lanes_here)) ** 0.5  # Each lane holds one, so smaller ones save much memory.
     return int(max(1, min(most, _ALL_LANES_BYTES / lanes_here, room / (2 * users))))
 
 
 def chunk_rows(stream: Stream, producer: Producer) -> int:
     pace = producer.streams[stream]
-    unhurried = not stream.info.live and open_lanes(stream) <= 2 * stream.workers
+    unhurried = not stream.info.live and stream.open_lanes <= 2 * stream.workers
     seconds = CHUNK_S * max(stretch(stream), _UNHURRIED_STRETCH if unhurried else 1)
     by_time = seconds / pace.row_s if pace.row_s else 1
     by_bytes = chunk_bytes(stream, producer) / max(1.0, stream.row_bytes)
@@ -62,7 +59,7 @@ def chunk_rows(stream: Stream, producer: Producer) -> int:
 def lease_rows(lane: Lane, producer: Producer) -> int:
     """A step may need every open lane, so their chunks start small, and are uneven so as not to run out together."""
     stream = lane.stream
-    rows, lanes = chunk_rows(stream, producer), open_lanes(stream)
+    rows, lanes = chunk_rows(stream, producer), stream.open_lanes
     if stream.short_task_rows and stream.info.order.phase_of(lane.id.task)[0].short:
         rows = min(rows, 2 * int(stream.short_task_rows) + RANGE_TASK_ROWS)  # Or its slot would be mostly unused.
     if lanes == 1:
@@ -109,7 +106,7 @@ def advise(stream: Stream) -> Advice:
         tasks = sum((producer.depth - LEASES_PER_WORKER) * producer.hello.workers for producer in producers)
         ahead = max(ahead, (_CHUNKS_AHEAD * workers + 2 * tasks) * task_rows)
     if not order.plain:
-        ahead = max(ahead, open_lanes(stream) * max(order.turn, _LANE_CHUNKS_AHEAD * one_each / workers))
+        ahead = max(ahead, stream.open_lanes * max(order.turn, _LANE_CHUNKS_AHEAD * one_each / workers))
     ahead = max(ahead, min(ahead * stream.reach, _CHUNKS_AHEAD * workers * CHUNK_BYTES / max(1.0, stream.row_bytes)))
     if stream.row_bytes:
         ahead = min(ahead, sum(map(job_share_bytes, producers)) / stream.row_bytes)

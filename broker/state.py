@@ -344,24 +344,25 @@ class BrokerState:
             stream.rows_read += max(0, want.cursor.row - before.row) / reader.hello.ranks
         reader.cursor, reader.params, reader.need = want.cursor, params, want.need
         ranges: dict[LaneId, Range] = {}
-        for lane_id, start, stop in want.ranges:
-            wish = ranges.get(lane_id) or reader.ranges.get(lane_id)
+        for place, (lane_id, start, stop) in enumerate(want.ranges):
+            wish = reader.ranges.pop(lane_id, None) or ranges.get(lane_id)
             if wish is None:
                 wish = Range(reader, stream.lane(lane_id))
                 wish.lane.ranges[wish] = None
             if start != wish.start or stop != wish.stop:
                 wish.move(start, stop, now)
-            ranges[lane_id] = wish
+            ranges[lane_id], wish.place = wish, place
         self._set_ranges(reader, ranges, now)
         stream.hungry[reader] = None
 
     @staticmethod
     def _set_ranges(reader: Reader, ranges: dict[LaneId, Range], now: float) -> None:
-        for lane_id, wish in reader.ranges.items():
-            if lane_id not in ranges:
-                wish.move(0, 0, now)
-                del wish.lane.ranges[wish]
-                wish.lane.touched_at = now
+        """Those that it keeps have been taken out of `reader.ranges`."""
+        for wish in reader.ranges.values():
+            wish.move(0, 0, now)
+            reader.lacking.pop(wish, None)
+            del wish.lane.ranges[wish]
+            wish.lane.touched_at = now
         reader.ranges = ranges
 
     def _advise(self, stream: Stream) -> None:

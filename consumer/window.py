@@ -22,6 +22,7 @@ from feedline.protocol.table import Allocator, Table
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 32  # The one in use is among them.
 _LONGEST_BLOCK_BYTES = 48 * MIB  # However many steps `least_steps` asks for.
+_MANY_RANGES = 1024  # Over all of a job's ranks. Past this they report half as often, to spare the broker.
 _AboutRows = m.HolderAt | m.HolderGone | m.Offer | m.Gone
 
 
@@ -283,7 +284,9 @@ class Window:
                 block.first_step = block.table.select(range(block.bounds[1])).copy(self._empty)
             self.ready.append(block)
             self.finished += 1
-            self._moved |= block.last or self._untold_rows >= self._advice.ahead / WANTS_IN_A_WINDOW
+            many = self._told and len(self._told.ranges) * self._hello.ranks > _MANY_RANGES
+            wants = WANTS_IN_A_WINDOW / 2 if many else WANTS_IN_A_WINDOW
+            self._moved |= block.last or self._untold_rows >= self._advice.ahead / wants
 
     # To the broker.
 

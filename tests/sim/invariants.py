@@ -1,5 +1,7 @@
 """What must hold of the state machines after every round. Each is worked out afresh from the plain facts."""
 
+from dataclasses import replace
+
 from feedline.protocol.chunk import aligned
 from feedline.protocol.limits import LEASES_PER_WORKER, MOST_LEASES_PER_WORKER
 
@@ -31,6 +33,15 @@ def directory_is_sound(state):
     assert not entries, "the directory and the producers disagree"
 
 
+def no_gap_is_overlooked(state):
+    for reader in state.readers.values():
+        assert reader.lacking.keys() <= set(reader.ranges.values()), "a range is remembered"
+        for wish in reader.ranges.values():
+            if (gap := replace(wish, covered=wish.start).first_gap()) is not None:
+                assert gap == replace(wish).first_gap(), "a range has passed over a gap"
+                assert wish in reader.lacking and reader in reader.stream.hungry, "a gap is overlooked"
+
+
 def no_worker_idles_while_a_trainer_waits(state):
     for reader in state.readers.values():
         need, stream = reader.need, reader.stream
@@ -54,7 +65,7 @@ def arena_adds_up(host):
     assert end == host.space.size, "bytes of the arena are lost"
 
 
-OF_THE_BROKER = [directory_is_sound, no_worker_idles_while_a_trainer_waits]
+OF_THE_BROKER = [directory_is_sound, no_gap_is_overlooked, no_worker_idles_while_a_trainer_waits]
 OF_A_HOST = [arena_adds_up]
 
 
