@@ -20,19 +20,19 @@ from feedline.producer.tasks import Tasks
 from feedline.producer.turns import TurnMaker
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.cut import Cut
-from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MIB
+from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB
 from feedline.protocol.order import NO_PARAMS, Cursor, LaneId, Order, Phase, Skip, Walk
 from feedline.protocol.plan import Block, Planner
 from feedline.protocol.table import Table
 from feedline.protocol.tree import concat
 
-_BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096  # It is still in the cache when it is cut.
+_BLOCK_BYTES, _BLOCK_OBJECTS = 4 * MIB, 4096  # It is still in the cache when it is cut.
 _LANE = LaneId(0, 0, 0)
 
 
 def first_epoch(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
     """Its blocks, and then its error if it has one."""
-    maker, blocks = _making(maker_for(node, Board()), order, cut)
+    maker, blocks = _making(node, order, cut)
     try:
         for block in blocks:
             error, last = block.error, block.last
@@ -46,18 +46,19 @@ def first_epoch(node: Rows | Tasks, order: Order, cut: Cut) -> Iterator[Block]:
         maker.forget(None)  # After a `break`, generators close their files now.
 
 
-def _making(maker: Maker, order: Order, cut: Cut) -> tuple[Maker, Iterator[Block]]:
+def _making(node: Rows | Tasks, order: Order, cut: Cut) -> tuple[Maker, Iterator[Block]]:
+    maker, most_rows = maker_for(node, Board()), MAX_CHUNK_ROWS if node.columnar else _BLOCK_OBJECTS
     if isinstance(maker, TaskMaker):
         maker.checked = False
         # Tables are gathered faster than rows. And errors skipped at a lane's end count before the next lane's turn.
-        if maker.node.columnar or (maker.guard_numbers and any(phase.parallel > 1 for phase in order.phases)):
+        if node.columnar or (maker.guard_numbers and any(phase.parallel > 1 for phase in order.phases)):
             return maker, local_blocks(maker, Planner(order, cut, Cursor(), NO_PARAMS))
         maker = TurnMaker(maker, order)
     maker.packer.local = True
-    return maker, _blocks_of_one_lane(maker, Order((Phase(1, 1),), limit=order.limit), cut)
+    return maker, _blocks_of_one_lane(maker, Order((Phase(1, 1),), limit=order.limit), cut, most_rows)
 
 
-def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut) -> Iterator[Block]:
+def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut, most_rows: int) -> Iterator[Block]:
     walk, pool, size = Walk(order, Cursor()), BufferPool(), cut.batch
     tables: list[Table] = []  # Made, and not yet in a block.
     skips: list[Skip] = []
@@ -72,7 +73,7 @@ def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut) -> Iterator[Block]
             if table.rows:
                 row_bytes = max(1, table.nbytes / table.rows)
                 by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
-                steps = max(1, round(min(by_time, _BLOCK_BYTES / row_bytes, 8 * rows, _BLOCK_ROWS) / size))
+                steps = max(1, round(min(by_time, _BLOCK_BYTES / row_bytes, 8 * rows, most_rows) / size))
             walk.advance(rows + 1, {0: extent})
             skips += [skip for skip in extent.skips if not walk.failure or skip.row < walk.row]
             tables.append(_own(table, walk.row - extent.start, rows))
