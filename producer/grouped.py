@@ -58,8 +58,6 @@ class Grouped(Rows):
     def _stacked(self, position: int, epoch: int) -> Sample:
         run = self._run(position)
         at = np.arange(run.start, run.stop)
-        if self.collate_fn:
-            return self.collate_fn(self.source.listed(at, epoch, snapshot))
         try:
             return next(batches(self.source.tabled(at, epoch), (0, len(at)), self.pad, share=True))
         except RowsDisagree as error:
@@ -67,7 +65,9 @@ class Grouped(Rows):
 
     def _collated(self, collate: Callable[[list[Sample]], Any], at: Array, epoch: int) -> Iterator[Sample]:
         """Asks the source for the rows of many runs at once, since each request costs as much as ten tiny rows."""
-        source, step = self.source, max(1, _PICKED_ROWS // self.size)
+        source = self.source
+        row_by_row = not any(isinstance(part, Rows) and part.columnar for part in source.walk())
+        step = max(1, _PICKED_ROWS // self.size) if row_by_row else 1
         for some in (at[start : start + step] for start in range(0, len(at), step)):
             wanted = (some[:, None] * self.shift + np.arange(self.size)).ravel()
             picked, items = source.picks(wanted[wanted < source.length], epoch)
@@ -82,11 +82,7 @@ class Grouped(Rows):
                 yield collate(rows)
 
     def samples(self, at: Array, epoch: int) -> Iterator[Sample]:
-        if (
-            self.collate_fn
-            and self.source.grain == 1
-            and not any(getattr(p, "columnar", 0) for p in self.source.walk())
-        ):
+        if self.collate_fn:
             return self._collated(self.collate_fn, at, epoch)
         return (self._stacked(position, epoch) for position in at.tolist())
 

@@ -17,10 +17,10 @@ from feedline.protocol.gather import Gather
 from feedline.protocol.limits import CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB
 from feedline.protocol.order import Extent, LaneId
 from feedline.protocol.plan import Block, Planner, within_chunk
-from feedline.protocol.table import Table
+from feedline.protocol.table import Ragged, Table
 
-_CHUNK_BYTES = 4 * MIB
-ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belong to the whole process.
+LOCAL_BYTES = 4 * MIB  # Made at a time. It is still in the cache when it is cut into batches.
+_ONE_AT_A_TIME = threading.RLock()  # The global generators and `context()` belong to the whole process.
 
 
 def maker_for(node: Rows | Tasks, board: Board, *, whole: bool = False) -> Maker:
@@ -29,6 +29,20 @@ def maker_for(node: Rows | Tasks, board: Board, *, whole: bool = False) -> Maker
     )
     maker.whole = whole
     return maker
+
+
+def make_here(maker: Maker, request: Request) -> tuple[Extent, Table, float]:
+    """A chunk, and the rows that fit a chunk's time at its pace. The caller's random numbers are left as they were."""
+    began = time.perf_counter()
+    with _ONE_AT_A_TIME, maker.dice.borrowed():
+        extent, table = maker.make(request)
+    return extent, table, CHUNK_S * table.rows / (time.perf_counter() - began)
+
+
+def viewable(table: Table, *, fills_its_buffers: bool = False) -> Table:
+    """In arrays that a batch may view: writable, and not a small part of a large buffer."""
+    writable = all(column.flags.writeable for column in table.columns if not isinstance(column, Ragged))
+    return table if writable and (fills_its_buffers or table.nbytes > LOCAL_BYTES / 8) else table.copy()
 
 
 def local_blocks(maker: Maker, planner: Planner) -> Iterator[Block]:
@@ -49,20 +63,17 @@ def local_blocks(maker: Maker, planner: Planner) -> Iterator[Block]:
                 if order.plain
                 else max(min(chunk_rows, made // (4 * lanes)), order.turn)
             )
-            if planner.row_bytes * planner.cut.full > _CHUNK_BYTES / 8 and order.plain:
+            if planner.row_bytes * planner.cut.full > LOCAL_BYTES / 8 and order.plain:
                 rows -= (row + rows - planner.cursor.row) % planner.cut.full  # So that a step is one chunk.
             if order.limit is not None:
                 rows = min(rows, order.limit)
-            request = Request(lane, planner.cursor.params, row, rows, 16 * _CHUNK_BYTES // lanes, pool.empty)
-            began = time.perf_counter()
-            with ONE_AT_A_TIME, maker.dice.borrowed():
-                extent, table = maker.make(request)
+            request = Request(lane, planner.cursor.params, row, rows, 16 * LOCAL_BYTES // lanes, pool.empty)
+            extent, table, by_time = make_here(maker, request)
             made += table.rows
             if table.rows:
                 planner.row_bytes = table.nbytes / table.rows
-                by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
                 by_bytes = (
-                    _CHUNK_BYTES / max(1, planner.row_bytes) / (1 if planner.row_bytes > 8 * KIB else min(lanes, 4))
+                    LOCAL_BYTES / max(1, planner.row_bytes) / (1 if planner.row_bytes > 8 * KIB else min(lanes, 4))
                 )
                 chunk_rows = int(min(by_time, by_bytes, 8 * max(rows, chunk_rows), MAX_CHUNK_ROWS))
             planner.learn(lane, extent, maker.name(lane))
@@ -86,8 +97,8 @@ def _fill(block: Block, chunks: dict[LaneId, list[tuple[Extent, Table]]], pool: 
     for span in block.spans:
         for extent, table in chunks[span.lane]:
             skipped, rows = within_chunk(span.rows, extent)
-            if len(rows) == table.rows == block.bounds[-1] and all(array.flags.writeable for array in table.buffers()):
-                block.table = table if table.nbytes > _CHUNK_BYTES / 8 else table.copy()
+            if len(rows) == table.rows == block.bounds[-1]:
+                block.table = viewable(table)
                 return
             if len(rows):
                 gather.keep(span.at + skipped, gather.copy(span.at + skipped, table, rows))

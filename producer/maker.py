@@ -143,14 +143,13 @@ class RowMaker(Maker):
         key, began = derive(self.seed, request.lane.epoch), time.perf_counter()
         while True:
             unused = [name for name in self.dice.all if name not in self._drawn]
-            samples = self._node.lazily(at, request.lane.epoch)
             if not self._fast or self.board.careful:
-                result = self.pack(self._seeded(samples, request, self.dice.seeder(key), unused), request)
+                result = self.pack(self._seeded(at, request, self.dice.seeder(key), unused), request)
                 break
             # Seeding costs more than a tiny row does, so seed only the dice in use, and check that no other was.
             drawn_from = self.dice.watch(self.dice.seeder(key, unused), request.start, unused)
             if self._drawn:
-                result = self.pack(self._seeded(samples, request, self.dice.seeder(key, self._drawn), []), request)
+                result = self.pack(self._seeded(at, request, self.dice.seeder(key, self._drawn), []), request)
             else:
                 result = self._unseeded(at, request)
             if not (surprises := drawn_from()):
@@ -167,9 +166,9 @@ class RowMaker(Maker):
         return self.pack(samples, request, items)
 
     def _seeded(
-        self, samples: Iterator[Sample], request: Request, seed: Callable[[int], object], watched: list[str]
+        self, at: Array, request: Request, seed: Callable[[int], object], watched: list[str]
     ) -> Iterator[Sample]:
-        cells, careful = self.board.cells, self.board.careful
+        samples, cells, careful = self._node.lazily(at, request.lane.epoch), self.board.cells, self.board.careful
         for position in range(request.start, request.start + request.rows):
             cells[ROW] = position
             if careful:

@@ -78,11 +78,12 @@ class Packer:
                 filler.begin(rows, np.empty if tables else empty)
                 try:
                     first = filler.fill(first[0], samples, items, in_time, row_bytes)
-                finally:
-                    table = filler.table()
-                    tables += [table] * bool(table.rows)
-                rows -= table.rows
-                self._filler = filler if filler.suits else None
+                except Exception:  # Not an interrupt, which may have come in the middle of anything.
+                    tables.append(filler.table())
+                    raise
+                if (table := filler.table()).rows:
+                    tables.append(table)
+                rows, self._filler = rows - table.rows, filler if filler.suits else None
         except Exception as error:
             return concat(tables), error
         return concat(tables), None
@@ -171,6 +172,7 @@ class _Filler:
 
             def finish(rows: int) -> Table:
                 self._names[f"add{n}"] = None
+                del values[rows:]
                 self.suits &= odd <= {type(None)}
                 table = listed(values, {cls, *odd}) if immutable and self._packer.local else None
                 return table or tabulate(values, one_type=immutable and not odd)
@@ -262,7 +264,7 @@ class _Filler:
         return begin
 
     def _ragged_array(self, n: int, a: str, first: Array, form: Form) -> _Begin:
-        dtype, flat = first.dtype, first.ndim == 1
+        dtype, axes, flat = first.dtype, first.ndim, first.ndim == 1
         stage = self._stage(n, a, first, f"measure{n}({{}})" if flat else f"{{}}; measure{n}({a}.shape)")
 
         def begin(rows: int, empty: Allocator) -> _Finish:
@@ -270,10 +272,11 @@ class _Filler:
             self._names.update({f"write{n}": stage.emptied(), f"measure{n}": sizes.append if flat else sizes.extend})
 
             def finish(rows: int) -> Table:
-                shapes = np.fromiter(sizes, np.int64, len(sizes)).reshape(rows, -1)
+                shapes = np.fromiter(sizes, np.int64, rows * axes).reshape(rows, axes)
                 if flat:
                     shapes //= dtype.itemsize
-                column = Ragged(shapes, stage.lent(dtype) if self._packer.local else stage.copied(dtype, empty)).dense()
+                data = stage.lent(dtype) if self._packer.local else stage.copied(dtype, empty)
+                column = Ragged(shapes, data).select(range(rows)).dense()  # A signal may have cut the next row short.
                 if rows > 8 and not isinstance(column, Ragged):
                     self._packer.ragged.discard(self._paths[n])
                     self.suits = False

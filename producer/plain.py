@@ -6,13 +6,10 @@ Nobody can resume it or make a row again, so it takes no digests, and nothing is
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterator
 
-import numpy as np
-
 from feedline.producer.board import Board
-from feedline.producer.local import ONE_AT_A_TIME, local_blocks, maker_for
+from feedline.producer.local import LOCAL_BYTES, local_blocks, make_here, maker_for, viewable
 from feedline.producer.maker import Maker, Request
 from feedline.producer.rows import Rows
 from feedline.producer.running import TaskMaker
@@ -20,13 +17,13 @@ from feedline.producer.tasks import Tasks
 from feedline.producer.turns import TurnMaker
 from feedline.protocol.buffers import BufferPool
 from feedline.protocol.cut import Cut
-from feedline.protocol.limits import CHUNK_BYTES, CHUNK_S, KIB, MAX_CHUNK_ROWS, MIB
+from feedline.protocol.limits import CHUNK_BYTES, MAX_CHUNK_ROWS
 from feedline.protocol.order import NO_PARAMS, Cursor, LaneId, Order, Phase, Skip, Walk
 from feedline.protocol.plan import Block, Planner
 from feedline.protocol.table import Table
 from feedline.protocol.tree import concat
 
-_BLOCK_BYTES, _BLOCK_OBJECTS = 4 * MIB, 4096  # It is still in the cache when it is cut.
+_BLOCK_OBJECTS = 4096  # Rows that are Python objects leave the cache sooner than their bytes say.
 _LANE = LaneId(0, 0, 0)
 
 
@@ -67,16 +64,13 @@ def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut, most_rows: int) ->
         rows = min(handed + steps * size, sys.maxsize if order.limit is None else order.limit) - walk.row
         if rows:
             request = Request(_LANE, NO_PARAMS, walk.row, rows, max(CHUNK_BYTES, int(2 * size * row_bytes)), pool.empty)
-            began = time.perf_counter()
-            with ONE_AT_A_TIME, maker.dice.borrowed():
-                extent, table = maker.make(request)
+            extent, table, by_time = make_here(maker, request)
             if table.rows:
                 row_bytes = max(1, table.nbytes / table.rows)
-                by_time = CHUNK_S * table.rows / (time.perf_counter() - began)
-                steps = max(1, round(min(by_time, _BLOCK_BYTES / row_bytes, 8 * rows, most_rows) / size))
+                steps = max(1, round(min(by_time, LOCAL_BYTES / row_bytes, 8 * rows, most_rows) / size))
             walk.advance(rows + 1, {0: extent})
-            skips += [skip for skip in extent.skips if not walk.failure or skip.row < walk.row]
-            tables.append(_own(table, walk.row - extent.start, rows))
+            skips += walk.skips
+            tables.append(viewable(table.select(range(walk.row - extent.start)), fills_its_buffers=table.rows == rows))
             del table
         last, made = walk.ended and not walk.failure, walk.row - handed
         if made >= size or last or walk.failure:
@@ -88,10 +82,3 @@ def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut, most_rows: int) ->
             handed, skips = handed + bounds[-1], []
             yield block
             del block
-
-
-def _own(table: Table, rows: int, asked: int) -> Table:
-    """Its first rows, in arrays that a batch may view: writable, and not a small part of a large buffer."""
-    table = table if rows == table.rows else table.select(range(rows))
-    writable = all(column.flags.writeable for column in table.columns if isinstance(column, np.ndarray))
-    return table if writable and (rows == asked or table.nbytes > 256 * KIB) else table.copy()

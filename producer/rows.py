@@ -74,12 +74,12 @@ class Rows(Node):
         """Samples that user code may change."""
         return self.samples(at, epoch) if self.fresh else map(snapshot, self.samples(at, epoch))
 
-    def listed(self, at: Array, epoch: int, keep: Callable[[Sample], Sample] = canonical) -> list[Sample]:
+    def listed(self, at: Array, epoch: int) -> list[Sample]:
         """A copy of each sample, for a step that needs them all at once."""
         rows: list[Sample] = []
         try:
             for sample in self.samples(at, epoch):
-                rows.append(keep(sample))
+                rows.append(canonical(sample))
         except Exception as error:
             self.blame(error, int(at[len(rows)]), epoch)
         return rows

@@ -54,22 +54,22 @@ class TaskMaker(Maker):
         return skips
 
     def forget(self, lane: LaneId | None, row: int | None = None) -> None:
-        if lane is None:
-            self._suspended.clear()
-        elif row is not None and len(self._suspended.get(lane, ())) > 1:
-            self._suspended[lane].pop(row, None)
-        elif row is None or row in self._suspended.get(lane, ()):
-            self._suspended.pop(lane, None)
+        for one in list(self._suspended) if lane is None else [lane]:
+            for at in list(self._suspended.get(one, ())):
+                if row in (None, at):
+                    self._resumed(one, at).close()
+
+    def _resumed(self, lane: LaneId, row: int) -> _Run:
+        run = self._suspended[lane].pop(row)
+        if not self._suspended[lane]:
+            del self._suspended[lane]
+        return run
 
     def _make(self, request: Request) -> tuple[Extent, Table]:
         """A generator is never rewound: the nearest one at or before the row goes on, or another is opened."""
-        lane = request.lane
+        lane, opened = request.lane, _TableRun if self.node.columnar else _SampleRun
         row = max((row for row in self._suspended.get(lane, ()) if row <= request.start), default=None)
-        if row is None:
-            run: _Run = (_TableRun if self.node.columnar else _SampleRun)(self, request)
-        else:
-            run = self._suspended[lane][row]
-            self.forget(lane, row)
+        run = opened(self, request) if row is None else self._resumed(lane, row)
         extent, table = run.make(request)
         if not (extent.last or extent.failure):
             self._suspended.setdefault(lane, {})[extent.stop] = run
@@ -96,6 +96,14 @@ class _Run:
         self._skips: list[Skip] = []
         self._error: Exception | None = None  # Comes after the rows that have been made.
         self._fatal: tuple[int, Failure] | None = None
+        self._made = self._marked()
+
+    def _marked(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Now, since its generator refers to it, and would otherwise keep files open until a collection."""
+        self._made = iter(())
 
     def _take(self, request: Request) -> Table:
         raise NotImplementedError
@@ -148,7 +156,6 @@ class _SampleRun(_Run):
     def __init__(self, maker: TaskMaker, request: Request) -> None:
         super().__init__(maker, request)
         self._ahead: deque[Sample] = deque()
-        self._samples = self._marked()
 
     def _marked(self) -> Iterator[Sample]:
         trail, mark, cells = self._trail, self._digests.append, self._maker.board.cells
@@ -166,7 +173,7 @@ class _SampleRun(_Run):
             self._error = error
 
     def _rest(self) -> Iterator[Sample]:
-        return chain((self._ahead.popleft() for _ in range(len(self._ahead))), self._samples)
+        return chain((self._ahead.popleft() for _ in range(len(self._ahead))), self._made)
 
     def _pass_over(self, rows: int) -> int:
         return sum(1 for _ in islice(self._rest(), rows))
@@ -174,7 +181,7 @@ class _SampleRun(_Run):
     def _take(self, request: Request) -> Table:
         table, error = self._maker.pack(self._rest(), request)
         if error:  # A row that can't be sent.
-            self._error, self._samples = error, iter(())
+            self._error, self._made = error, iter(())
             self._ahead.clear()
         rows = rows_that_fit(table, request.most_bytes)
         if rows < table.rows:
@@ -184,7 +191,7 @@ class _SampleRun(_Run):
     def _has_more(self) -> bool:
         if not self._ahead:
             with suppress(StopIteration):
-                self._ahead.append(snapshot(next(self._samples)))
+                self._ahead.append(snapshot(next(self._made)))
         return bool(self._ahead)
 
 
@@ -192,7 +199,6 @@ class _TableRun(_Run):
     def __init__(self, maker: TaskMaker, request: Request) -> None:
         super().__init__(maker, request)
         self._ahead = NO_ROWS
-        self._tables = self._marked()
 
     def _marked(self) -> Iterator[Table]:
         trail, made = self._trail, 0
@@ -210,7 +216,7 @@ class _TableRun(_Run):
 
     def _has_more(self) -> bool:
         if not self._ahead.rows:
-            self._ahead = next(self._tables, NO_ROWS)
+            self._ahead = next(self._made, NO_ROWS)
         return self._ahead.rows > 0
 
     def _next(self, rows: int) -> Table:

@@ -169,8 +169,9 @@ class Apply(Expanding):
                 raise
 
         for result in _run_in(outer.branch(), _results(self.fn, taken(), "apply")):
-            crc = crc32(b"+", crc)
-            trail.digest += crc
+            if trail.checked:
+                crc = crc32(b"+", crc)
+                trail.digest += crc
             yield result
         if failures:  # `fn` caught it, and took the dead iterator for the task's end.
             raise failures[0]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, cycle, islice
+from itertools import chain, cycle
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,7 +28,7 @@ from feedline.protocol.values import SHARED, Sample, size_of, snapshot
 
 T = TypeVar("T")
 _NOTHING: Any = object()
-_PULL_S, _PULL_BYTES, _PULL_ROWS = 0.01, MIB, 64  # How far a source runs before the steps have their turn.
+_PULL_S, _PULL_BYTES, _PULL_ROWS = 0.0005, MIB, 64  # How far a source runs before the steps have their turn.
 
 
 @dataclass(eq=False)
@@ -271,7 +271,7 @@ def _apart(items: Iterator[T], trail: Trail, copy: Callable[[T], T]) -> Iterator
     Swapping generators' states is slow, so it runs ahead for a while. What it did to the trail is played back with
     each item, so how far it ran never shows.
     """
-    dice, states = trail.dice, None
+    dice, states, clock = trail.dice, None, time.perf_counter
     while True:
         outer, outer_states = (trail.digest, trail.skipped), dice.save()
         skipped: list[tuple[Guard, Failure]] = []
@@ -283,18 +283,17 @@ def _apart(items: Iterator[T], trail: Trail, copy: Callable[[T], T]) -> Iterator
                 trail.seed_source()
             else:
                 dice.restore(states)
-            deadline, room = time.perf_counter() + _PULL_S, 0 if trail.board.careful else _PULL_BYTES
-            shared, wanted = SHARED.objects, 1
-            while wanted <= _PULL_ROWS:
-                for item in islice(items, wanted - len(pulled)):
-                    pulled.append((item := copy(item), trail.digest, trail.place, len(skipped)))
-                    if SHARED.objects != shared:
-                        break
-                if SHARED.objects != shared or (ended := len(pulled) < wanted):
+            deadline, shared, wanted = clock() + _PULL_S, SHARED.objects, 0
+            for item in items:
+                pulled.append((item := copy(item), trail.digest, trail.place, len(skipped)))
+                if not wanted:
+                    size = item.nbytes if isinstance(item, Table) else size_of(item)
+                    wanted = 1 if trail.board.careful else min(_PULL_ROWS, 1 + _PULL_BYTES // max(1, size))
+                # Copying takes time, so the deadline also stops at rows that are far larger than the first.
+                if len(pulled) == wanted or SHARED.objects != shared or clock() > deadline:
                     break
-                size, wanted = item.nbytes if isinstance(item, Table) else size_of(item), 4 * wanted
-                if size * wanted > room or time.perf_counter() > deadline:
-                    break
+            else:
+                ended = True
             states = dice.save()
         except Exception as error:
             end, ended = error, True

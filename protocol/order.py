@@ -172,6 +172,7 @@ class Walk:
         self.next_task = 1 if order.plain else cursor.next_task
         self.open = deque([[0, cursor.row]] if order.plain else ([task, row] for task, row, _ in cursor.open))
         self.skipped = dict(cursor.skipped)
+        self.skips: list[Skip] = []  # Those that the last `advance` passed.
         self.failure: Failure | None = None
         self._first_marks = {task: mark for task, _, mark in cursor.open}
         self._open_tasks()
@@ -188,6 +189,7 @@ class Walk:
 
     def advance(self, rows: int, lanes: Mapping[int, Extent]) -> list[Rounds]:
         """Pass up to `rows` rows. It stops early at the end, at a failure, and at a row that `lanes` don't reach."""
+        self.skips = []
         if self.order.limit is not None:
             rows = min(rows, self.order.limit - self.row)
         runs: list[Rounds] = []
@@ -246,6 +248,7 @@ class Walk:
                     summary = f"more errors in this epoch than skip_errors({skip.limit}) allows. {skip.first.summary}"
                     self.failure = Failure(summary, skip.first.origin, skip.first.traceback)
                     return skip.row - row
+                self.skips.append(skip)
         return count
 
     def cursor(self, lanes: Mapping[int, Extent]) -> Cursor:

@@ -192,10 +192,10 @@ class Planner:
     def _fill(self, block: Block) -> None:
         """Walk through the block's steps, and note which rows are this rank's."""
         cut, rows = self.cut, sum(block.step_rows)
-        skipped = sum(self._walk.skipped.values())
-        runs = runs_in(self._walk.advance(rows, self._lanes))
-        if sum(self._walk.skipped.values()) > skipped:
-            block.skips = list(_skips_in(runs, self._lanes))
+        runs, block.skips = runs_in(self._walk.advance(rows, self._lanes)), self._walk.skips
+        if block.last:  # Shards that failed before their first row may follow the last row.
+            self._walk.advance(cut.full, self._lanes)
+            block.skips += self._walk.skips
         block.step_samples = block.step_rows
         if len(runs) and self._lanes[int(runs[0, 0])].samples:
             each = chain.from_iterable(
@@ -255,13 +255,6 @@ def contradicts(old: Extent, new: Extent) -> bool:
     if not same and any(marks_differ(old.mark(row), new.mark(row)) for row in range(start, stop + 1)):
         return True
     return (old.last and new.stop > old.stop) or (new.last and new.stop < old.stop)
-
-
-def _skips_in(runs: Array, lanes: dict[int, Extent]) -> Iterator[Skip]:
-    for task, row, count in runs.tolist():
-        lane = lanes[task]
-        stop = row + count + (lane.last and row + count == lane.stop)
-        yield from (skip for skip in lane.skips if row <= skip.row < stop)
 
 
 def _select(runs: Array, mine: Array | None, *, by_run: bool) -> tuple[list[tuple[int, Selection]], Array | None]:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import subprocess
 import sys
 
@@ -100,7 +101,8 @@ def test_padded_batches_are_not_overwritten_by_later_ones():
     assert all(batch.flags.writeable and batch.flags.aligned for batch in batches)
 
 
-def test_a_break_closes_the_generators():
+@pytest.mark.parametrize("step", [lambda p: p, lambda p: p.skip_errors(1)])
+def test_a_break_closes_the_generators(step):
     closed = []
 
     def endless(number):
@@ -110,7 +112,7 @@ def test_a_break_closes_the_generators():
         finally:
             closed.append(number)
 
-    for _ in fl.sharded(endless, 3).batch(24):
+    for _ in step(fl.sharded(endless, 3)).batch(24):
         break
     assert sorted(closed) == [0, 1, 2]
 
@@ -132,3 +134,64 @@ assert first == again and len(set(map(int, first))) == 120
 def test_a_data_set_of_nothing_but_errors_is_not_read_to_its_end():
     with pytest.raises(fl.RemoteError, match=r"than skip_errors\(600\) allows. ZeroDivisionError"):
         next(iter(fl.indexed(range(10**12)).map(lambda row: row / 0).skip_errors(600)))
+
+
+@pytest.mark.parametrize("missing", [{0}, {1}, {3}, {1, 3}, {0, 1, 2, 3}])
+@pytest.mark.parametrize("parallel", [1, 64])
+@pytest.mark.parametrize("rows", [8, 100])
+def test_a_shard_that_fails_before_its_first_row_is_logged_and_counted(missing, parallel, rows, caplog):
+    def read(number):
+        if number in missing:
+            raise FileNotFoundError(number)
+        return range(rows)
+
+    pipeline = fl.sharded(read, 4, parallel=parallel, interleave=1).skip_errors(10).batch(8)
+    loader = fl.load(pipeline, workers=0)
+    for batches in (pipeline, loader):
+        caplog.clear()
+        assert sum(map(len, batches)) == rows * (4 - len(missing))
+        logged = re.findall(r"skipped 'sample 0 of shard (\d)[^']*'(?: and (\d) more)?", caplog.text)
+        assert int(logged[0][0]) == min(missing)
+        assert sum(1 + int(more or 0) for _, more in logged) == len(missing)
+    assert loader.stats()["skipped_errors"] == len(missing)
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, TimeoutError])
+def test_a_signal_in_the_middle_of_a_row_keeps_its_own_error(interrupt):
+    def raising_at(count):
+        def trace(frame, event, _):
+            nonlocal count
+            if frame.f_code.co_name != "fill" or "v0" not in frame.f_code.co_varnames:
+                return None
+            if (count := count - 1) == 0:
+                raise interrupt("the signal")
+            return trace
+
+        return trace
+
+    pipeline = fl.indexed([(np.full(n % 3, n), np.full((n % 2, 2), n), n, str(n)) for n in range(200)]).batch(5, pad=0)
+    whole = list(pipeline)
+    for line in range(500, 540):
+        batches = []
+        sys.settrace(raising_at(line))
+        try:
+            with pytest.raises(
+                KeyboardInterrupt if interrupt is KeyboardInterrupt else fl.RemoteError, match="the signal"
+            ):
+                batches.extend(pipeline)
+        finally:
+            sys.settrace(None)
+        np.testing.assert_equal(batches, whole[: len(batches)])
+
+
+@pytest.mark.parametrize("small_rows", [0, 17, 85])
+def test_a_source_is_not_read_far_ahead_once_its_rows_are_large(small_rows):
+    made, large = [], np.ones(2**23)
+
+    def growing(_):
+        for row in range(small_rows + 6):
+            made.append(row)
+            yield large[: 1 if row < small_rows else None]
+
+    ahead = list(fl.sharded(growing, 1).map(lambda row: len(made)))
+    assert ahead[small_rows:] == list(range(small_rows + 1, small_rows + 7))
