@@ -29,6 +29,7 @@ _reach = attrgetter("reach")
 @dataclass(eq=False)
 class Stream:
     info: StreamInfo
+    private: bool = False  # Whether no other job can come.
     producers: dict[Producer, None] = field(default_factory=dict)
     readers: dict[Reader, None] = field(default_factory=dict)
     lanes: dict[LaneId, Lane] = field(default_factory=dict)
@@ -166,7 +167,8 @@ class Entry:
         if self.chunk is None:
             return
         producer, stream = self.producer, self.lane.stream
-        dear = self.seconds > _DEAR_S_PER_BYTE * self.size
+        alone = stream.private and all(reader.hello.ranks == 1 for reader in stream.readers)
+        dear = not alone and self.seconds > _DEAR_S_PER_BYTE * self.size
         room = producer.hello.arena_bytes // 2 if dear else _CHEAP_SPARE_BYTES
         # A failure isn't kept, since it may not happen again.
         if self.chunk.extent.failure or not (self.size <= room or stream.awaits(self.lane.id, self.reach)):

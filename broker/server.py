@@ -27,12 +27,12 @@ class Broker:
     def __init__(
         self, loop: Loop, listener: socket.socket, key: Key, data_port: int = 0, store: StoreSettings | None = None
     ) -> None:
-        """Without `store` it serves only pipelines, and touches no disk."""
+        """Without `store` it is `fl.load`'s own: it serves one job's pipeline, and touches no disk."""
         self._loop = loop
         self.address = bound_address(listener)
         self._data_listener, gate = listen(Address(self.address.host, data_port)), random_id()
         welcome = ProducerWelcome(not is_loopback(self.address.host), gate, bound_address(self._data_listener).port)
-        self.switchboard = Switchboard(BrokerState(welcome))
+        self.switchboard = Switchboard(BrokerState(welcome, private=store is None))
         self._lock = threading.RLock()  # Over the state, whose live streams the store's thread adds to.
         self._changed = False
         self._store: StoreService | None = None

@@ -35,8 +35,8 @@ Incoming = m.ProducerHello | m.ReaderHello | m.StoreHello | m.AskStatus | m.Bye 
 
 
 class BrokerState:
-    def __init__(self, welcome: m.ProducerWelcome) -> None:
-        self._welcome = welcome
+    def __init__(self, welcome: m.ProducerWelcome, *, private: bool = False) -> None:
+        self._welcome, self._private = welcome, private
         self.streams: dict[str, Stream] = {}
         self.producers: dict[int, Producer] = {}
         self.readers: dict[int, Reader] = {}
@@ -163,7 +163,7 @@ class BrokerState:
             self._refuse(producer, m.Refused("error", f"a broker serves from 1 to {MAX_STREAMS} streams"))
             return
         for info in hello.streams:
-            stream = self.streams.setdefault(info.name, Stream(info))
+            stream = self.streams.setdefault(info.name, Stream(info, self._private))
             stream.producers[producer] = None
             producer.streams[stream] = Pace()
         producer.peer.send(self._welcome)
