@@ -16,7 +16,7 @@ TABLES = {"epoch_start": [], "wide": [], "online": [], "scale": ["--seconds", "6
 @click.argument("photos", type=click.Path(exists=True, file_okay=False))
 @click.option("--only", "parts", type=click.Choice(["peers", *TABLES]), multiple=True, help="All by default.")
 def main(photos: str, parts: tuple[str, ...]) -> None:
-    """PHOTOS is a folder of JPEG files. It takes about 40 minutes. REVERB_PYTHON names the Python that has Reverb."""
+    """PHOTOS is a folder of JPEG files. It takes about 35 minutes. REVERB_PYTHON names the Python that has Reverb."""
     for part in parts or ("peers", *TABLES):
         if part == "peers":
             options = ["--photos", photos, "--seconds", "2", "--page", str(PAGE)]

@@ -68,8 +68,8 @@ def test_a_private_cluster_keeps_no_rows_for_other_jobs():
         return np.full(200_000, row % 256, np.uint8)
 
     with fl.load(fl.indexed(range(10**6)).map(dear).batch(10), workers=2) as loader:
-        assert sum(map(len, loader.steps(150))) == 1500  # 286 MiB.
-        assert max(child.memory_info().shared for child in psutil.Process().children(recursive=True)) < 110 * MIB
+        assert sum(map(len, loader.steps(250))) == 2500  # 477 MiB.
+        assert max(child.memory_info().shared for child in psutil.Process().children(recursive=True)) < 160 * MIB
 
 
 def test_kept_labels_keep_no_descriptor_and_no_image(processes):
