@@ -1,6 +1,6 @@
 """The Mersenne Twisters of `random` and `numpy.random`, seeded and swapped as memory.
 
-Their own methods go word by word: 4 µs to seed one, and 7 and 25 µs to save them. A tiny row takes a third of one.
+Their own methods go word by word: 4 µs to seed one, and 7 and 25 µs to save them. A tiny row takes 0.3.
 """
 
 from __future__ import annotations
