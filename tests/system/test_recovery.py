@@ -26,8 +26,8 @@ def gated(folder, at, rows=400):
 
     def wait_at_the_gate(row):
         if row == at:
-            (folder / "pid").write_text(str(os.getpid()))
-            (folder / "pid").replace(folder / "waiting")
+            (folder / f"pid-{os.getpid()}").write_text(str(os.getpid()))
+            (folder / f"pid-{os.getpid()}").replace(folder / "waiting")
             while not (folder / "open").exists():
                 time.sleep(0.01)
         return row
