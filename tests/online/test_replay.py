@@ -191,7 +191,8 @@ def test_a_table_takes_little_more_memory_than_its_rows(broker, shape, capacity)
             replay.push_batch(batch, 2.0)
             replay.flush()
         taken = process.memory_full_info().uss - before
-    assert 1 < taken / (200 * sum(column.nbytes for column in batch.values())) < 1.2
+    # A little under 1 is possible, since the broker may free some of what the warm-up took.
+    assert 0.9 < taken / (200 * sum(column.nbytes for column in batch.values())) < 1.2
 
 
 def test_updates_that_travel_together_keep_their_order_among_pushes(broker):
