@@ -112,6 +112,24 @@ def test_workers_stay_busy_for_a_trainer_that_is_far_away():
     assert counts[1] >= 0.9 * 3 / stream.row_s / 20, counts
 
 
+@pytest.mark.parametrize(("beside_a_paused_job", "most_s"), [(False, 2), (True, 25)])
+def test_a_needed_chunk_in_a_full_arena_waits_for_no_timer(beside_a_paused_job, most_s):
+    """Uneven rows leave the free bytes in pieces. Waiting a tick for each such chunk takes 16 s, or 450 s."""
+    stream = replace(SHARDED, phases=((4, 4, False),), row_bytes=(100, 3000), row_s=0.00001)
+
+    def story(world):
+        Producer(world, "producer", [stream], 2, 100 * KIB)
+        paused = [steady_job(world, "paused", stream, step_s=1000)] if beside_a_paused_job else []
+        world.run_for(2)
+        began = world.now
+        finish(world, [steady_job(world, "job", stream, step_s=0)])
+        assert world.now - began < most_s
+        for job in paused:
+            job.stop()
+
+    in_a_cluster(story)
+
+
 def test_a_wait_gives_its_true_reason():
     stream = Stream("a", (4,), poison=(0, 0, 0, "hangs"))
 
