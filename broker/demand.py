@@ -167,13 +167,13 @@ def _candidates(lane: Lane, suspended: int | None, now: float) -> list[Producer]
     return idle + [owner] * _takes(owner, stream, now, 2)
 
 
-def _evict_one(producer: Producer, now: float, *, urgent: bool, short: Entry | None = None) -> bool:
-    """Leases that came after a `short` one wait behind it on the producer, so they will free no room for it."""
+def _evict_one(producer: Producer, now: float, *, urgent: bool) -> bool:
     victims: Iterable[Entry] = chain(*producer.spare)
     if urgent and not producer.spare_bytes:
         unpinned = [entry for entry in reversed(producer.held) if entry.size and not entry.pinned]
-        # A generator's chunk costs a replay, so it stays while room may come free by itself.
-        moving = takewhile(lambda entry: entry is not short, producer.leases.values())
+        # A generator's chunk costs a replay, so it stays while room may come free by itself. None will while a lease
+        # is short of room, since the producer's others wait behind it.
+        moving = () if producer.short else producer.leases.values()
         patient = any(now - entry.leased_at < _ROOM_SOON_S and not entry.pinned for entry in moving)
         plain = [entry for entry in unpinned if entry.lane.stream.info.order.plain]
         victims = plain if plain or patient else unpinned
@@ -194,7 +194,7 @@ def answer_shortages(producer: Producer, now: float) -> None:
     """Drop at least one chunk for each lease that found no room: the bytes may be there, but not in one run."""
     for entry in list(producer.short):
         urgent = entry.pinned
-        if _evict_one(producer, now, urgent=urgent, short=entry):
+        if _evict_one(producer, now, urgent=urgent):
             _make_room(producer, 0, now, urgent=urgent)
         elif urgent:
             continue  # Pinned chunks will be read, and leases finished.

@@ -112,18 +112,25 @@ def test_workers_stay_busy_for_a_trainer_that_is_far_away():
     assert counts[1] >= 0.9 * 3 / stream.row_s / 20, counts
 
 
-@pytest.mark.parametrize(("beside_a_paused_job", "most_s"), [(False, 2), (True, 25)])
-def test_a_needed_chunk_in_a_full_arena_waits_for_no_timer(beside_a_paused_job, most_s):
-    """Uneven rows leave the free bytes in pieces. Waiting a tick for each such chunk takes 16 s, or 450 s."""
-    stream = replace(SHARDED, phases=((4, 4, False),), row_bytes=(100, 3000), row_s=0.00001)
+@pytest.mark.parametrize(
+    ("row_bytes", "paused_jobs", "busy_jobs"), [((100, 3000), 0, 1), ((100, 3000), 1, 1), ((9, 9, 9, 30_000), 0, 3)]
+)
+def test_a_needed_chunk_in_a_full_arena_waits_for_no_tick(row_bytes, paused_jobs, busy_jobs):
+    """Uneven rows leave the free bytes in pieces, and outgrow their slots."""
+    stream = replace(SHARDED, task_rows=(100,) * 8, phases=((8, 8, False),), row_bytes=row_bytes, row_s=0.00001)
 
     def story(world):
-        Producer(world, "producer", [stream], 2, 100 * KIB)
-        paused = [steady_job(world, "paused", stream, step_s=1000)] if beside_a_paused_job else []
+        Producer(world, "producer", [stream], 4, 100 * KIB)
+        paused = [steady_job(world, f"paused{number}", stream, step_s=1000) for number in range(paused_jobs)]
         world.run_for(2)
-        began = world.now
-        finish(world, [steady_job(world, "job", stream, step_s=0)])
-        assert world.now - began < most_s
+        jobs = [steady_job(world, f"busy{number}", stream, ranks=2, step_s=0) for number in range(busy_jobs)]
+        ranks, before = [rank for job in jobs for rank in job.ranks], None
+        while any(rank.alive for rank in ranks):
+            progress = world.made.total() + sum(rank._steps for rank in ranks)
+            assert progress != before
+            before = progress
+            world.run_for(world.tick_s / 5)
+        finish(world, jobs)
         for job in paused:
             job.stop()
 
