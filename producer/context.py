@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.producer import twister
+from feedline.protocol.order import NO_PARAMS
 
 _ODD = 0x9E3779B1  # Multiplying by it gives each position of an epoch its own 32-bit seed.
 
@@ -26,9 +27,9 @@ def derive(*parts: object) -> int:
 class Context:
     """What user code may know of the sample being made."""
 
-    def __init__(self, epoch: int = 0, params: str = "{}", seed: int | None = None) -> None:
+    def __init__(self, epoch: int = 0, params: str = NO_PARAMS, seed: int | None = None) -> None:
         self.epoch = epoch
-        self.params: dict[str, Any] = {} if params == "{}" else json.loads(params)
+        self.params: dict[str, Any] = {} if params == NO_PARAMS else json.loads(params)
         self.params_text = params
         self._seed = seed
         self._branches = 0

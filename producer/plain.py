@@ -74,7 +74,8 @@ def _blocks_of_one_lane(maker: Maker, order: Order, cut: Cut, most_rows: int) ->
             del table
         last, made = walk.ended and not walk.failure, walk.row - handed
         if made >= size or last or walk.failure:
-            step_rows = [size] * (made // size) + [made % size] * (last and made % size > 0)
+            whole, tail = cut.steps(made)
+            step_rows = [size] * whole + (tail if last else [])
             bounds = [*range(0, sum(step_rows), size), sum(step_rows)]
             block = Block(order, cut, Cursor(row=handed), {}, step_rows, bounds=bounds, last=last, skips=skips)
             block.table, block.error = concat(tables, pool.empty), walk.failure.error() if walk.failure else None

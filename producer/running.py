@@ -181,7 +181,8 @@ class _SampleRun(_Run):
     def _take(self, request: Request) -> Table:
         table, error = self._maker.pack(self._rest(), request)
         if error:  # A row that can't be sent.
-            self._error, self._made = error, iter(())
+            self._error = error
+            self.close()
             self._ahead.clear()
         rows = rows_that_fit(table, request.most_bytes)
         if rows < table.rows:

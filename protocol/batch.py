@@ -73,14 +73,13 @@ def batches(
     table: Table, bounds: Sequence[int], pad: Any = None, convert: Convert | None = None, *, share: bool = False
 ) -> Iterator[Any]:
     """A batch for the rows between each two `bounds`. With `share` the table is given away, and may be viewed."""
-    how = _Stacking(bounds, pad, convert, share)
-    if "any" not in table.form.leaves():
-        return _with_default_convert(table, how)
-    table = unpacked(table)
-    if convert or not any(holds_tensor(column.values) for column in table.columns if isinstance(column, Listed)):
-        return _with_default_convert(table, how)
-    # A tensor in one batch doesn't make tensors of the others.
-    return (next(_with_default_convert(table.select(range(a, b)), how.step(a, b))) for a, b in pairwise(bounds))
+    how = _Stacking(bounds, pad, convert or _tensor_convert(table), share)
+    if "any" in table.form.leaves():
+        table = unpacked(table)
+        if not how.convert and _hides_tensors(table):  # A tensor in one batch doesn't make tensors of the others.
+            steps = ((table.select(range(a, b)), how.step(a, b)) for a, b in pairwise(bounds))
+            return (next(_stack(rows, replace(step, convert=default_convert(rows)))) for rows, step in steps)
+    return _stack(table, how)
 
 
 def collate(rows: Sequence[Sample], pad: Any = None) -> Any:
@@ -114,14 +113,17 @@ def padded_bytes(rows: list[Any], dtype: Dtype, pad: Any, path: Path = ()) -> Ar
 
 
 def default_convert(table: Table) -> Convert | None:
-    kinds = table.form.leaves()
-    odd = (Table(Form("any"), [column], table.rows) for kind, column in zip(kinds, table.columns) if kind == "any")
-    tensors = "tensor" in kinds or any(holds_tensor(values_of(leaf)) for leaf in odd)
-    return torch_converter() if tensors else None
+    return _tensor_convert(table) or (torch_converter() if _hides_tensors(table) else None)
 
 
-def _with_default_convert(table: Table, how: _Stacking) -> Iterator[Any]:
-    return _stack(table, how if how.convert else replace(how, convert=default_convert(table)))
+def _tensor_convert(table: Table) -> Convert | None:
+    return torch_converter() if "tensor" in table.form.leaves() else None
+
+
+def _hides_tensors(table: Table) -> bool:
+    """In fields whose rows are of several kinds."""
+    odd = (column for kind, column in zip(table.form.leaves(), table.columns) if kind == "any")
+    return any(holds_tensor(values_of(Table(Form("any"), [column], table.rows))) for column in odd)
 
 
 def _stack(table: Table, how: _Stacking) -> Iterator[Any]:
