@@ -171,9 +171,8 @@ def _evict_one(producer: Producer, now: float, *, urgent: bool) -> bool:
     victims: Iterable[Entry] = chain(*producer.spare)
     if urgent and not producer.spare_bytes:
         unpinned = [entry for entry in reversed(producer.held) if entry.size and not entry.pinned]
-        # A generator's chunk costs a replay, so it stays while room may come free by itself. None will while a lease
-        # is short of room, since the producer's others wait behind it.
-        moving = () if producer.short else producer.leases.values()
+        # A generator's chunk costs a replay, so it stays while room may come free by itself.
+        moving = (e for e in producer.leases.values() if not producer.short or e.lease in producer.running)
         patient = any(now - entry.leased_at < _ROOM_SOON_S and not entry.pinned for entry in moving)
         plain = [entry for entry in unpinned if entry.lane.stream.info.order.plain]
         victims = plain if plain or patient else unpinned

@@ -57,7 +57,8 @@ class Producer:
     held: dict[Entry, None] = field(default_factory=dict)  # Oldest first.
     # Held chunks that no reader wants now, oldest first: those of plain data, and those of generators.
     spare: tuple[dict[Entry, None], dict[Entry, None]] = field(default_factory=lambda: ({}, {}))
-    short: dict[Entry, None] = field(default_factory=dict)  # Leases that wait for room.
+    short: dict[Entry, None] = field(default_factory=dict)  # Leases that wait for room,
+    running: set[int] = field(default_factory=set)  # and those that go on meanwhile.
     used_bytes: int = 0  # Held, and set aside for leases.
     spare_bytes: int = 0
     cramped: bool = False  # A lease found no room, and nothing has been dropped since.

@@ -199,7 +199,7 @@ class BrokerState:
             if isinstance(message, m.Short):
                 producer.used_bytes += message.size - entry.size
                 entry.size = message.size
-                producer.short[entry] = None
+                producer.short[entry], producer.running = None, set(message.running)
             elif isinstance(message, m.Working):
                 entry.working = message
             else:

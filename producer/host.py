@@ -97,8 +97,7 @@ class Host:
             if (made := self.held.pop(message.stamp, None)) and (place := made.chunk.place):
                 self._stamp(place.offset, 0)
                 self.space.give(place.offset, place.size)
-            for job in (*self.queue, *(worker.jobs[0] for worker in self.workers if worker.jobs)):
-                job.short = False  # Try again, and ask again if that wasn't enough.
+            self._ask_again()  # If that wasn't enough.
         elif isinstance(message, m.Cancel):
             self._cancel(message.lease)
         elif isinstance(message, m.Forget):
@@ -108,6 +107,10 @@ class Host:
             self._address, self._welcomed, self._patience = self._listen(message), True, _TICKS_TO_FINISH
         elif isinstance(message, m.Refused):
             raise message.error()
+
+    def _ask_again(self) -> None:
+        for job in (*self.queue, *(worker.jobs[0] for worker in self.workers if worker.jobs)):
+            job.short = False
 
     def _check(self, lease: m.Lease) -> None:
         order = self._row_orders.get(lease.stream)
@@ -172,6 +175,7 @@ class Host:
         job = worker.jobs[0]
         self._take_back(worker, keep=1)  # Their slots may be what stands in the way.
         self._free(job)
+        self._ask_again()  # The broker may be counting on these leases to free some room.
         job.size = need.size
         self._use_generator(worker, job)
         if need.size > self.space.size:
@@ -297,7 +301,8 @@ class Host:
     def _find_room(self, job: Job) -> bool:
         job.offset = self.space.take(job.size)
         if job.offset is None and not job.short:
-            self.outbox.append(m.Short(job.lease.id, job.size))
+            running = [j.lease.id for w in self.workers for j in w.jobs if j.current and j.offset is not None]
+            self.outbox.append(m.Short(job.lease.id, job.size, running))
         job.short = job.offset is None
         return not job.short
 

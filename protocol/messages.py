@@ -111,6 +111,7 @@ class Short(Message):
 
     lease: Count
     size: Count
+    running: list[Count] = []  # The leases that have room. All others wait behind this one.
 
 
 class Returned(Message):
